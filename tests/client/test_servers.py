@@ -1,0 +1,89 @@
+"""The client against the middleware, on a real server and a real Redis."""
+
+import uuid
+
+import httpx
+import pytest
+
+from idempotency.client import RetryTransport, next_step
+from tests.support.servers import RedisServer, Uvicorn, free_port
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    with (
+        RedisServer(tmp_path_factory.mktemp("redis")) as redis,
+        Uvicorn("tests.client.app:app", env={"STORE": redis.url}) as server,
+    ):
+        yield server.url
+
+
+def runs(api, result):
+    return httpx.get(f"{api}/runs/{result.request.headers['Idempotency-Key']}", trust_env=False).json()
+
+
+@pytest.mark.parametrize(
+    ("action", "step", "count"),
+    [
+        ("pay", "proceed", 1),
+        ("pay/", "proceed", 1),
+        ("flaky", "proceed", 2),
+        ("published", "proceed", 1),
+        ("markup", "fix_request", 1),
+        ("crash", "check", 1),
+        ("down", "hand_over", 2),
+    ],
+)
+def test_each_outcome_has_its_step(flavour, api, action, step, count):
+    response = flavour.call(f"{api}/{action}", follow_redirects=True)
+    assert (next_step(response), runs(api, response)) == (step, count)
+
+
+def test_a_timeout_is_followed_through_to_the_replay(flavour, api):
+    response = flavour.call(f"{api}/slow", content=b"paid", timeout=0.3, retry={"max_tries": 30})
+    assert (response.text, response.headers["Idempotent-Replayed"]) == ("paid", "true")
+    assert (next_step(response), runs(api, response)) == ("proceed", 1)
+
+
+def test_the_deadline_ends_a_call_that_has_no_timeout(flavour, api):
+    error = flavour.call(f"{api}/slow", timeout=None, retry={"deadline": 2, "max_tries": 1})
+    assert isinstance(error, flavour.library.ReadTimeout)
+    assert (next_step(error), runs(api, error)) == ("check", 1)
+
+
+def test_a_short_body_that_is_lost_is_fetched_again(flavour, api):
+    response = flavour.call(f"{api}/pay", content=b"paid", headers={"X-Lose-Body": "1"})
+    assert (response.text, response.headers["Idempotent-Replayed"], runs(api, response)) == ("paid", "true", 1)
+    assert response.elapsed.total_seconds() > 0
+
+
+def test_a_stream_that_breaks_off_is_doubt_until_it_is_asked_for_again(flavour, api):
+    error = flavour.call(f"{api}/stream", headers={"X-Lose-Body": "1"})
+    assert isinstance(error, flavour.library.RemoteProtocolError)
+    assert next_step(error) == "check"
+    response = flavour.call(f"{api}/stream", headers={"Idempotency-Key": error.request.headers["Idempotency-Key"]})
+    assert (response.text, runs(api, response)) == ("one two", 1)
+
+
+def test_a_reused_key_with_another_body_is_not_retried(flavour, api):
+    headers = {"Idempotency-Key": uuid.uuid4().hex}
+    responses = [flavour.call(f"{api}/pay", content=body, headers=headers) for body in (b"1", b"2")]
+    assert ([next_step(response) for response in responses], runs(api, responses[0])) == (["proceed", "check"], 1)
+
+
+def test_a_refused_connection_may_be_tried_later(flavour):
+    error = flavour.call(f"http://127.0.0.1:{free_port()}")
+    assert isinstance(error, flavour.library.ConnectError)
+    assert (next_step(error), bool(error.request.headers["Idempotency-Key"])) == ("retry", True)
+
+
+def test_a_key_that_is_no_header_value_is_a_request_to_fix(flavour, api):
+    assert next_step(flavour.call(f"{api}/pay", headers={"Idempotency-Key": "two\nlines"})) == "fix_request"
+
+
+def test_discarded_responses_give_their_connection_back(api):
+    transport = RetryTransport(httpx.HTTPTransport(limits=httpx.Limits(max_connections=1)), backoff=0)
+    with httpx.Client(transport=transport, timeout=30) as client:
+        assert client.post(f"{api}/flaky").status_code == 201
+        with client.stream("POST", f"{api}/pay", content=b"paid") as response:
+            assert b"".join(response.iter_raw()).startswith(b"\x1f\x8b")
