@@ -1,0 +1,22 @@
+class StoreError(Exception):
+    """The store could not be reached, did not answer in time, or refused. A write may still have been applied."""
+
+
+class NotSentError(StoreError):
+    """The command never left this process, so it certainly changed nothing."""
+
+
+class UnreadableError(Exception):
+    """A record is damaged, in a newer format, or encrypted with a key that we lack."""
+
+
+class NotFoundError(LookupError):
+    """The store has no such operation."""
+
+
+class ConflictError(Exception):
+    """The operation is not in a state that allows this, or somebody else got there first."""
+
+
+def missing_extra(extra: str) -> ImportError:
+    return ImportError(f"This needs the '{extra}' extra: install asgi-idempotency[{extra}].")

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal[
+    # What became of a protected request.
+    "ran",
+    "replayed",
+    "refused",
+    "unprotected",
+    # What happened to an operation or the store along the way.
+    "opened",
+    "parked",
+    "overdue",
+    "reconciled",
+    "conflict",
+    "store_error",
+]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Event:
+    """What `on_event` hooks are given. `key`, `caller` and `method` come from the client; the rest does not."""
+
+    kind: Kind
+    outcome: str | None = None
+    code: str | None = None
+    status: int | None = None
+    cause: str | None = None
+    route: str | None = None
+    method: str | None = None
+    operation: str | None = None
+    key: str | None = None
+    caller: str | None = None
+    store_seconds: float | None = None

@@ -1,0 +1,110 @@
+"""The record of an operation, and its stored form. docs/storage.md describes the format.
+
+Times are milliseconds on the store's clock. Records are never changed in place.
+"""
+
+from typing import Literal, get_args
+
+import msgspec
+from msgspec import Struct, field
+
+from idempotency._core.errors import UnreadableError
+
+Outcome = Literal["done", "declined", "rejected", "failed", "unknown"]
+State = Literal["running", "done", "declined", "failed", "unknown", "parked", "discarded"]
+Headers = list[tuple[bytes, bytes]]
+
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+FORMAT = b"\x01"
+
+
+class Terms(Struct, array_like=True, frozen=True):
+    """The part of a policy that an open record carries, so that tools without the app apply the same rules."""
+
+    lease: int = 30_000
+    overdue_after: int = 300_000
+    ttl: int = 86_400_000
+    case_ttl: int | None = None
+    max_attempts: int = 5
+    rerun: bool = False
+
+
+class StoredResponse(Struct, array_like=True, frozen=True):
+    status: int
+    headers: Headers
+    body: bytes | None
+    deflated: bool = False
+
+
+class KeptRequest(Struct, array_like=True, frozen=True):
+    target: bytes
+    headers: Headers
+    body: bytes
+    withheld: list[str]
+
+
+class Attempt(Struct, array_like=True, frozen=True):
+    started: int
+    ended: int
+    outcome: Outcome
+    cause: str
+    trace_id: str
+
+
+class Settlement(Struct, array_like=True, frozen=True):
+    action: Literal["confirm", "release", "discard"]
+    by: str
+    reason: str
+    at: int
+
+
+class Record(Struct, omit_defaults=True, frozen=True):
+    state: State = field(name="s")
+    key: str = field(name="k")
+    fingerprint: bytes = field(name="f")
+    method: str = field(name="m")
+    path: str = field(name="p")
+    credentials: bytes = field(name="b", default=b"")
+    caller: str | None = field(name="c", default=None)
+    # The random name of the attempt that may write the result. Empty once an operator has stepped in.
+    owner: bytes = field(name="o", default=b"")
+    response: StoredResponse | None = field(name="r", default=None)
+    notes: bytes = field(name="n", default=b"")
+    erased: bool = field(name="e", default=False)
+
+    # An operation that succeeds at its first attempt drops all that follows.
+    terms: Terms = field(name="T", default=Terms())
+    route: str = field(name="R", default="")
+    trace_id: str = field(name="I", default="")
+    request: KeptRequest | None = field(name="Q", default=None)
+    # Zero means "when this was written": a first claim is made before the store has told us the time.
+    created: int = field(name="C", default=0)
+    started: int = field(name="S", default=0)
+    opened: int = field(name="O", default=0)
+    count: int = field(name="N", default=1)
+    # Some attempt may have taken effect, and nobody has yet said whether it did.
+    doubt: bool = field(name="D", default=False)
+    # The lease is held by a reconcile function, not by the handler.
+    checking: bool = field(name="K", default=False)
+    attempts: tuple[Attempt, ...] = field(name="A", default=())
+    settlements: tuple[Settlement, ...] = field(name="L", default=())
+    turned_away: int = field(name="W", default=0)
+    # The digest of the secret that admits one redelivery.
+    ticket: bytes = field(name="X", default=b"")
+
+
+_encoder = msgspec.msgpack.Encoder()
+_decoder = msgspec.msgpack.Decoder(Record)
+
+
+def encode(record: Record) -> bytes:
+    return FORMAT + _encoder.encode(record)
+
+
+def decode(data: bytes) -> Record:
+    if not data.startswith(FORMAT):
+        raise UnreadableError("it is damaged, or was written by a newer release")
+    try:
+        return _decoder.decode(memoryview(data)[1:])
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise UnreadableError("it is damaged") from None
