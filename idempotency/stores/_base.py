@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Final
+
+from msgspec import Struct
+
+from idempotency._core.policy import seconds
+
+if TYPE_CHECKING:
+    from idempotency.stores._encryption import Cipher
+
+KEEP: Final = -1
+VERSION_BYTES: Final = 8
+
+
+class Entry(Struct, frozen=True):
+    """What a store holds under a name, with its clock, in milliseconds, at the write and at this read."""
+
+    version: bytes
+    data: bytes
+    written: int
+    now: int
+
+
+class Write(Struct, frozen=True):
+    """`ttl` and `due` are milliseconds from the moment of the write, or None for never. `ttl` may be KEEP."""
+
+    version: bytes
+    data: bytes
+    ttl: int | None
+    due: int | None
+
+
+class Store(ABC):
+    """A place for records. Its methods are private, apart from `aclose`: pass it to the middleware or to `Cases`.
+
+    A store knows nothing of states. Each method is atomic, answers within `timeout` or raises StoreError, and may
+    be repeated: a write that finds its own version succeeds.
+    """
+
+    def __init__(self, prefix: str, timeout: float | timedelta, encryption_keys: Sequence[str | bytes]) -> None:
+        if not isinstance(prefix, str) or not re.fullmatch(r"[\w.:/-]{1,100}", prefix, re.ASCII):
+            raise ValueError(f"prefix must be 1 to 100 letters, digits or any of '_.:/-', not {prefix!r}")
+        self._prefix = prefix
+        self._timeout = seconds("timeout", timeout)
+        self._cipher: Cipher | None = None
+        if encryption_keys != () and encryption_keys != []:
+            from idempotency.stores import _encryption
+
+            self._cipher = _encryption.Cipher(encryption_keys)
+
+    @abstractmethod
+    async def _create(self, name: str, write: Write) -> int | Entry:
+        """Write if the name is free, and return the time. Otherwise return what is there."""
+
+    @abstractmethod
+    async def _replace(self, name: str, version: bytes, write: Write) -> int | None:
+        """Write if `version` is still there, and return the time. Otherwise return None."""
+
+    @abstractmethod
+    async def _delete(self, name: str, version: bytes) -> bool:
+        """Remove the entry if `version` is still there. True if the name is now free."""
+
+    @abstractmethod
+    async def _get(self, name: str) -> Entry | None: ...
+
+    @abstractmethod
+    async def _due(self, limit: int | None = None) -> list[str]:
+        """The names that have a due time, earliest first. One that has expired may be listed until it is read."""
+
+    @abstractmethod
+    def _scan(self) -> AsyncIterator[list[str]]:
+        """Every name, in batches. A name may come twice."""
+
+    @abstractmethod
+    async def aclose(self) -> None:
+        """Let go of connections. The store opens them again if it is used afterwards."""

@@ -1,0 +1,41 @@
+"""AES-256-GCM around whole records. docs/storage.md describes the format."""
+
+import hmac
+import os
+from collections.abc import Sequence
+
+from idempotency._core.errors import UnreadableError, missing_extra
+
+try:
+    from cryptography.exceptions import InvalidTag
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+except ImportError:
+    raise missing_extra("encryption") from None
+
+
+class Cipher:
+    def __init__(self, keys: Sequence[str | bytes]) -> None:
+        if not isinstance(keys, list | tuple) or not all(isinstance(key, str | bytes) for key in keys):
+            raise TypeError("encryption_keys must be a list of keys, the newest first")
+        secrets = [key.strip().encode() if isinstance(key, str) else key for key in keys]
+        if any(len(secret) < 32 for secret in secrets):
+            raise ValueError("encryption_keys must be random and 32 characters or more: try `openssl rand -base64 32`")
+        self._secrets = {hmac.digest(secret, b"key id", "sha256")[:4]: secret for secret in secrets}
+        self._newest = next(iter(self._secrets))
+
+    def seal(self, name: str, data: bytes) -> bytes:
+        nonce = os.urandom(12)
+        return self._newest + nonce + self._for(self._newest, name).encrypt(nonce, data, None)
+
+    def open(self, name: str, sealed: bytes) -> bytes:
+        key_id, nonce = sealed[:4], sealed[4:16]
+        if key_id not in self._secrets:
+            raise UnreadableError("it is encrypted with a key that is not among encryption_keys")
+        try:
+            return self._for(key_id, name).decrypt(nonce, sealed[16:], None)
+        except (InvalidTag, ValueError):
+            raise UnreadableError("it is damaged, or was copied from another record") from None
+
+    def _for(self, key_id: bytes, name: str) -> AESGCM:
+        # A key for each record binds it to its name, and keeps clear of GCM's limit on random nonces under one key.
+        return AESGCM(hmac.digest(self._secrets[key_id], b"record " + name.encode(), "sha256"))

@@ -1,0 +1,9 @@
+-- KEYS: record, index. Returns {time, value}, or nil.
+local value = redis.call('GET', KEYS[1])
+if not value then
+  -- Expiry leaves the index entry behind. A read-only replica refuses this, and may.
+  redis.pcall('ZREM', KEYS[2], string.sub(KEYS[1], -32))
+  return false
+end
+local time = redis.call('TIME')
+return {time[1] * 1000 + math.floor(time[2] / 1000), value}

@@ -1,0 +1,210 @@
+"""Commands to one Redis server, from one event loop.
+
+redis-py spends more CPU on a command than Redis does, mostly on the pool and on timeouts. So we hold a few of
+its connections ourselves, and the commands of one loop tick share one write and one timeout. A lone command
+skips the queue. Every command that comes here is safe to send twice.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import hiredis
+from redis import exceptions
+from redis.asyncio.connection import AbstractConnection
+
+from idempotency._core.errors import NotSentError, StoreError
+
+_CONNECTIONS = 8
+_BATCH_BYTES = 256 * 1024
+_TRIES = 2
+
+_pack: Callable[[Any], bytes] = hiredis.pack_command
+
+
+class Command:
+    """`replicas` must have the write before it counts. A script says that it wrote by returning an integer."""
+
+    __slots__ = ("asking", "deadline", "packed", "replicas", "reply", "sent", "tries")
+
+    reply: asyncio.Future[Any]
+
+    def __init__(self, arguments: tuple[Any, ...], deadline: float, replicas: int = 0) -> None:
+        self.packed: bytes = _pack(arguments)
+        self.deadline = deadline
+        self.replicas = replicas
+        self.asking = False
+        self.sent = False
+        self.tries = 0
+
+
+class Link:
+    def __init__(
+        self,
+        make_connection: Callable[[], AbstractConnection],
+        on_connect: Callable[[AbstractConnection], Awaitable[None]],
+        timeout: float,
+    ) -> None:
+        self._make_connection = make_connection
+        self._on_connect = on_connect
+        self._timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._idle: list[AbstractConnection] = []
+        self._queue: list[Command] = []
+        self._senders: set[asyncio.Task[None]] = set()
+        self._sender_is_coming = False
+        self._direct = False
+        self._closed = False
+
+    async def call(self, command: Command) -> Any:
+        """The reply, which may be a ResponseError. Raises StoreError if none comes by the command's deadline."""
+        if self._idle and not (self._direct or self._senders or command.replicas or command.asking):
+            connection = self._idle.pop()
+            self._direct = command.sent = True
+            try:
+                async with asyncio.timeout_at(command.deadline):
+                    await connection.send_packed_command(command.packed, check_health=False)
+                    reply = await _read(connection)
+            except BaseException as error:
+                await connection.disconnect(nowait=True)
+                if not isinstance(error, Exception):
+                    raise
+                await self.drop_idle()
+                if not self._may_repeat(command):
+                    raise self._failure(command, error) from None
+            else:
+                if self._closed:
+                    await connection.disconnect(nowait=True)
+                else:
+                    self._idle.append(connection)
+                return reply
+            finally:
+                self._direct = False
+
+        command.reply = self._loop.create_future()
+        self._queue.append(command)
+        if not self._sender_is_coming:
+            self._start_sender()
+        return await command.reply
+
+    async def drop_idle(self) -> None:
+        """What broke one connection, such as a restart or a failover, has usually broken the rest."""
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            await connection.disconnect(nowait=True)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._senders:
+            await asyncio.wait(self._senders)
+        await self.drop_idle()
+
+    def _start_sender(self) -> None:
+        if len(self._senders) < _CONNECTIONS:
+            self._sender_is_coming = True
+            self._senders.add(self._loop.create_task(self._send_queued()))
+
+    async def _send_queued(self) -> None:
+        self._sender_is_coming = False
+        try:
+            while self._queue and not self._sender_is_coming:
+                if batch := self._next_batch():
+                    await self._send(batch)
+        finally:
+            self._senders.discard(asyncio.current_task())
+
+    def _next_batch(self) -> list[Command]:
+        size = count = 0
+        for command in self._queue:
+            size += len(command.packed)
+            if count and size > _BATCH_BYTES:
+                break
+            count += 1
+        batch, self._queue = self._queue[:count], self._queue[count:]
+        if self._queue:
+            self._start_sender()
+        return [command for command in batch if not command.reply.done()]
+
+    async def _send(self, batch: list[Command]) -> None:
+        connection = self._idle.pop() if self._idle else None
+        try:
+            async with asyncio.timeout_at(min(command.deadline for command in batch)):
+                if connection is None:
+                    connection = self._make_connection()
+                    connection.socket_timeout = None  # Ours covers the whole batch.
+                    await connection.connect()  # type: ignore[no-untyped-call]
+                    await self._on_connect(connection)
+                await self._exchange(connection, batch)
+        except BaseException as error:
+            repeats = []
+            for command in batch:
+                if command.reply.done():
+                    continue
+                if isinstance(error, Exception) and self._may_repeat(command):
+                    repeats.append(command)
+                else:
+                    command.reply.set_exception(self._failure(command, error))
+            self._queue[:0] = repeats
+            if connection is not None:
+                await connection.disconnect(nowait=True)
+            await self.drop_idle()
+            if not isinstance(error, Exception):
+                raise
+        else:
+            self._idle.append(connection)
+            if self._closed:
+                await self.drop_idle()
+
+    async def _exchange(self, connection: AbstractConnection, batch: list[Command]) -> None:
+        packed = []
+        for command in batch:
+            command.sent = True
+            if command.asking:
+                packed.append(_pack(("ASKING",)))
+            packed.append(command.packed)
+        await connection.send_packed_command(b"".join(packed), check_health=False)
+
+        writes = []
+        for command in batch:
+            if command.asking:
+                await _read(connection)
+            reply = await _read(connection)
+            if command.replicas and isinstance(reply, int):
+                writes.append((command, reply))
+            elif not command.reply.done():
+                command.reply.set_result(reply)
+        if writes:
+            await self._await_replicas(connection, writes)
+
+    async def _await_replicas(self, connection: AbstractConnection, writes: list[tuple[Command, int]]) -> None:
+        # WAIT follows the writes on their own connection, outside any script or transaction, or it means nothing.
+        wanted = writes[0][0].replicas
+        patience = max(1, int(self._timeout * 500))
+        await connection.send_packed_command(_pack(("WAIT", wanted, patience)), check_health=False)
+        count = await _read(connection)
+        for command, reply in writes:
+            if command.reply.done():
+                continue
+            if not isinstance(count, int):
+                command.reply.set_exception(StoreError(f"Redis refused WAIT, which min_replicas needs: {count}"))
+            elif count < wanted:
+                command.reply.set_exception(StoreError(f"{count} replicas took the write; min_replicas is {wanted}"))
+            else:
+                command.reply.set_result(reply)
+
+    def _may_repeat(self, command: Command) -> bool:
+        command.tries += 1
+        return command.tries < _TRIES and self._loop.time() < command.deadline - self._timeout / 10
+
+    def _failure(self, command: Command, error: BaseException) -> StoreError:
+        kind = StoreError if command.sent else NotSentError
+        if isinstance(error, TimeoutError):
+            return kind(f"Redis did not answer within {self._timeout} s")
+        return kind(f"Redis: {error or type(error).__name__}")
+
+
+async def _read(connection: AbstractConnection) -> Any:
+    try:
+        return await connection.read_response(disable_decoding=True)
+    except exceptions.ResponseError as error:
+        return error.with_traceback(None)

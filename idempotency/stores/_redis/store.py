@@ -1,0 +1,188 @@
+import asyncio
+import contextlib
+import heapq
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from datetime import timedelta
+from hashlib import sha1
+from importlib.resources import files
+from itertools import islice
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.connection import AbstractConnection
+
+from idempotency._core.errors import NotSentError, StoreError
+from idempotency._core.policy import whole_number
+from idempotency.stores._base import VERSION_BYTES, Entry, Store, Write
+from idempotency.stores._redis.link import Command, Link
+from idempotency.stores._redis.servers import Cluster, Single
+
+logger = logging.getLogger("idempotency")
+
+_SHARDS = [f"{shard:02x}" for shard in range(256)]
+_HEAD = VERSION_BYTES + 6
+
+
+class _Script:
+    def __init__(self, name: str) -> None:
+        self.source = files(__package__).joinpath(f"{name}.lua").read_bytes()
+        self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+
+_CREATE, _REPLACE, _DELETE, _GET = map(_Script, ("create", "replace", "delete", "get"))
+
+
+class RedisStore(Store):
+    """Records in Redis 7 or later, or Valkey, reached with the settings of a `redis.asyncio` client.
+
+    The store opens connections of its own, so the client's pool size, retries, timeouts and decoding don't affect
+    it, and it never closes the client.
+    """
+
+    def __init__(
+        self,
+        client: Redis | RedisCluster,
+        *,
+        prefix: str = "idempotency",
+        timeout: float | timedelta = 2,
+        encryption_keys: Sequence[str | bytes] = (),
+        min_replicas: int = 0,
+    ) -> None:
+        if not isinstance(client, Redis | RedisCluster):
+            given = f"{type(client).__module__}.{type(client).__name__}"
+            raise TypeError(f"client must be a redis.asyncio.Redis or RedisCluster, not {given}")
+        super().__init__(prefix, timeout, encryption_keys)
+        self._client = client
+        self._min_replicas = whole_number("min_replicas", min_replicas, least=0)
+        # Set when the store was made from a URL: each event loop then gets a client of its own.
+        self._factory: Callable[[], Redis | RedisCluster] | None = None
+        self._servers: dict[asyncio.AbstractEventLoop, Single | Cluster] = {}
+        self._closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None, None]] = {}
+        self._eviction_checked = False
+
+    async def _create(self, name: str, write: Write) -> int | Entry:
+        ttl, due = b"" if write.ttl is None else write.ttl, b"" if write.due is None else write.due
+        reply = await self._run(_CREATE, name, (write.version, write.data, ttl, due), self._min_replicas)
+        return reply if isinstance(reply, int) else _entry(*reply)
+
+    async def _replace(self, name: str, version: bytes, write: Write) -> int | None:
+        ttl, due = b"" if write.ttl is None else write.ttl, b"" if write.due is None else write.due
+        arguments = (write.version, write.data, ttl, due, version)
+        written: int | None = await self._run(_REPLACE, name, arguments, self._min_replicas)
+        return written
+
+    async def _delete(self, name: str, version: bytes) -> bool:
+        return bool(await self._run(_DELETE, name, (version,)))
+
+    async def _get(self, name: str) -> Entry | None:
+        reply = await self._run(_GET, name, ())
+        return None if reply is None else _entry(*reply)
+
+    async def _due(self, limit: int | None = None) -> list[str]:
+        async def read(shard: str) -> list[tuple[float, str]]:
+            key = f"{self._prefix}:{{{shard}}}:due"
+            command = self._command("ZRANGE", key, 0, (limit or 0) - 1, "WITHSCORES")
+            reply = _checked(await (await self._here()).call(key, command))
+            pairs = reply if reply and isinstance(reply[0], list) else zip(reply[::2], reply[1::2], strict=True)
+            return [(float(score), name.decode()) for name, score in pairs]
+
+        shards = await asyncio.gather(*map(read, _SHARDS))
+        return [name for _, name in islice(heapq.merge(*shards), limit)]
+
+    async def _scan(self) -> AsyncIterator[list[str]]:
+        pattern = f"{self._prefix}:{{??}}:{'?' * 32}"
+        for link in await self._primaries():
+            cursor = None
+            while cursor != b"0":
+                command = self._command("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
+                cursor, keys = _checked(await link.call(command))
+                yield [key[-32:].decode() for key in keys]
+
+    async def aclose(self) -> None:
+        if closer := self._closers.get(asyncio.get_running_loop()):
+            await closer.aclose()
+
+    async def _primaries(self) -> list[Link]:
+        return await (await self._here()).primaries(asyncio.get_running_loop().time() + self._timeout)
+
+    def _command(self, *arguments: Any) -> Command:
+        return Command(arguments, asyncio.get_running_loop().time() + self._timeout)
+
+    async def _run(self, script: _Script, name: str, arguments: tuple[Any, ...], replicas: int = 0) -> Any:
+        loop = asyncio.get_running_loop()
+        servers = self._servers.get(loop) or await self._here()
+        shard = f"{self._prefix}:{{{name[:2]}}}:"
+        key, index, deadline = shard + name, shard + "due", loop.time() + self._timeout
+        command = Command((b"EVALSHA", script.sha, b"2", key, index, *arguments), deadline, replicas)
+        reply = await servers.call(key, command)
+        if not isinstance(reply, exceptions.ResponseError):
+            return reply
+
+        repeated = command.tries > 0
+        if isinstance(reply, exceptions.ReadOnlyError):  # After a failover, the same address may lead elsewhere.
+            await servers.reconnect()
+        if isinstance(reply, exceptions.NoScriptError | exceptions.ReadOnlyError):
+            command = Command((b"EVAL", script.source, b"2", key, index, *arguments), deadline, replicas)
+            command.sent = repeated
+            reply = await servers.call(key, command)
+        if isinstance(reply, exceptions.OutOfMemoryError | exceptions.ReadOnlyError) and not (
+            repeated or command.tries
+        ):
+            raise NotSentError(f"Redis: {reply}")
+        return _checked(reply)
+
+    async def _here(self) -> Single | Cluster:
+        """The connections of the running event loop."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._servers:
+            for other in list(self._servers):
+                if other.is_closed():
+                    self._servers.pop(other, None)
+                    self._closers.pop(other, None)
+            client, owned = (self._factory(), True) if self._factory else (self._client, False)
+            if isinstance(client, RedisCluster):
+                self._servers[loop] = Cluster(client, owned, self._check_eviction, self._timeout)
+            else:
+                self._servers[loop] = Single(client, owned, self._check_eviction, self._timeout)
+            self._closers[loop] = self._close_with(loop)
+            await anext(self._closers[loop])
+        return self._servers[loop]
+
+    async def _close_with(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
+        # A loop that shuts down closes its async generators. Without a lifespan event, no other notice comes.
+        try:
+            yield
+        finally:
+            self._closers.pop(loop, None)
+            if servers := self._servers.pop(loop, None):
+                await servers.close()
+
+    async def _check_eviction(self, connection: AbstractConnection) -> None:
+        if self._eviction_checked:
+            return
+        with contextlib.suppress(exceptions.ResponseError):  # INFO may be denied.
+            await connection.send_command("INFO", "memory")
+            policy = parse_info(await connection.read_response(disable_decoding=True)).get("maxmemory_policy")
+            if policy not in (None, "noeviction") and not self._eviction_checked:
+                logger.warning(
+                    "Redis may evict records (maxmemory-policy is %s), and a retry of an evicted operation runs "
+                    "again. Set maxmemory-policy to noeviction.",
+                    policy,
+                )
+        self._eviction_checked = True
+
+
+def parse_info(reply: bytes) -> dict[str, str]:
+    return dict(line.split(":", 1) for line in reply.decode(errors="replace").splitlines() if ":" in line)
+
+
+def _checked(reply: Any) -> Any:
+    if isinstance(reply, exceptions.ResponseError):
+        raise StoreError(f"Redis: {reply}")
+    return reply
+
+
+def _entry(now: int, value: bytes) -> Entry:
+    return Entry(value[:VERSION_BYTES], value[_HEAD:], int.from_bytes(value[VERSION_BYTES:_HEAD]), now)

@@ -1,0 +1,193 @@
+from __future__ import annotations
+
+import asyncio
+import sqlite3
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from idempotency._core.errors import NotSentError, StoreError
+from idempotency.stores._base import KEEP, Entry, Store, Write
+
+T = TypeVar("T")
+
+_SCHEMA = """
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS idempotency_records (
+    prefix TEXT NOT NULL,
+    name TEXT NOT NULL,
+    version BLOB NOT NULL,
+    written INTEGER NOT NULL,
+    expires INTEGER,
+    due INTEGER,
+    data BLOB NOT NULL,
+    PRIMARY KEY (prefix, name)
+);
+CREATE INDEX IF NOT EXISTS idempotency_due ON idempotency_records (prefix, due, name) WHERE due IS NOT NULL;
+CREATE INDEX IF NOT EXISTS idempotency_expires ON idempotency_records (expires) WHERE expires IS NOT NULL;
+COMMIT;
+"""
+_PURGE = """DELETE FROM idempotency_records
+WHERE rowid IN (SELECT rowid FROM idempotency_records WHERE expires <= ? LIMIT 1000)"""
+_BATCH = 500
+
+
+class SQLiteStore(Store):
+    """For the worker processes of one host."""
+
+    def __init__(
+        self, path: str, prefix: str, timeout: float | timedelta, encryption_keys: Sequence[str | bytes]
+    ) -> None:
+        super().__init__(prefix, timeout, encryption_keys)
+        self._file = _File(Path(path).absolute(), self._timeout)
+        weakref.finalize(self, self._file.close)
+
+    async def _create(self, name: str, write: Write) -> int | Entry:
+        def create(db: sqlite3.Connection, now: int) -> int | Entry:
+            entry = self._read(db, now, name)
+            if entry is None:
+                return self._put(db, now, name, write)
+            return entry.written if entry.version == write.version else entry
+
+        return await self._file.run(create, writes=True)
+
+    async def _replace(self, name: str, version: bytes, write: Write) -> int | None:
+        def replace(db: sqlite3.Connection, now: int) -> int | None:
+            entry = self._read(db, now, name)
+            if entry is None or entry.version not in (version, write.version):
+                return None
+            return self._put(db, now, name, write) if entry.version == version else entry.written
+
+        return await self._file.run(replace, writes=True)
+
+    async def _delete(self, name: str, version: bytes) -> bool:
+        def delete(db: sqlite3.Connection, now: int) -> bool:
+            query = "DELETE FROM idempotency_records WHERE prefix = ? AND name = ? AND version = ?"
+            db.execute(query, (self._prefix, name, version))
+            return self._read(db, now, name) is None
+
+        return await self._file.run(delete, writes=True)
+
+    async def _get(self, name: str) -> Entry | None:
+        return await self._file.run(lambda db, now: self._read(db, now, name))
+
+    async def _due(self, limit: int | None = None) -> list[str]:
+        query = """SELECT name FROM idempotency_records INDEXED BY idempotency_due
+        WHERE prefix = ? AND due IS NOT NULL ORDER BY due, name LIMIT ?"""
+        return await self._names(query, -1 if limit is None else limit)
+
+    async def _scan(self) -> AsyncIterator[list[str]]:
+        query = "SELECT name FROM idempotency_records WHERE prefix = ? AND name > ? ORDER BY name LIMIT 500"
+        names = [""]
+        while names := await self._names(query, names[-1]):
+            yield names
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self._file.close)
+
+    async def _names(self, query: str, argument: object) -> list[str]:
+        return await self._file.run(lambda db, now: [name for (name,) in db.execute(query, (self._prefix, argument))])
+
+    def _read(self, db: sqlite3.Connection, now: int, name: str) -> Entry | None:
+        query = """SELECT version, CAST(data AS BLOB), written FROM idempotency_records
+        WHERE prefix = ? AND name = ? AND (expires IS NULL OR expires > ?)"""
+        row = db.execute(query, (self._prefix, name, now)).fetchone()
+        return None if row is None else Entry(row[0], row[1], row[2], now)
+
+    def _put(self, db: sqlite3.Connection, now: int, name: str, write: Write) -> int:
+        query = """INSERT INTO idempotency_records VALUES (?, ?, ?, ?, ?, ?, ?)
+        ON CONFLICT (prefix, name) DO UPDATE SET version = excluded.version, written = excluded.written,
+        due = excluded.due, data = excluded.data, expires = CASE WHEN ? THEN expires ELSE excluded.expires END"""
+        expires = None if write.ttl is None or write.ttl == KEEP else now + write.ttl
+        due = None if write.due is None else now + write.due
+        db.execute(query, (self._prefix, name, write.version, now, expires, due, write.data, write.ttl == KEEP))
+        return now
+
+
+class _Job(NamedTuple):
+    work: Callable[[sqlite3.Connection, int], Any]
+    writes: bool
+    result: Future[Any]
+
+
+class _File:
+    """The database, used from one thread of its own. Jobs that queue up share a transaction, and so one fsync."""
+
+    def __init__(self, path: Path, timeout: float) -> None:
+        self.path = path
+        self._timeout = timeout
+        self._jobs: deque[_Job] = deque()
+        self._thread = ThreadPoolExecutor(1, "idempotency-sqlite")
+        self._lock = threading.RLock()
+        self._db: sqlite3.Connection | None = None
+
+    async def run(self, work: Callable[[sqlite3.Connection, int], T], *, writes: bool = False) -> T:
+        result: Future[T] = Future()
+        self._jobs.append(_Job(work, writes, result))
+        self._thread.submit(self._drain)
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await asyncio.wrap_future(result)
+        except TimeoutError:
+            error = NotSentError if result.cancel() else StoreError
+            raise error(f"SQLite did not answer within {self._timeout} s") from None
+
+    def close(self) -> None:
+        with self._lock:
+            if self._db is not None:
+                self._db.close()
+                self._db = None
+
+    def _drain(self) -> None:
+        jobs = [self._jobs.popleft() for _ in range(min(len(self._jobs), _BATCH))]
+        if not jobs:
+            return
+        with self._lock:
+            try:
+                db = self._db = self._db or self._connect()
+                writes = any(job.writes for job in jobs)
+                db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            except Exception as error:
+                self._fail([job for job in jobs if job.result.set_running_or_notify_cancel()], NotSentError, error)
+                return
+            # Only now, with the write lock held, is it too late for a caller to give up.
+            jobs = [job for job in jobs if job.result.set_running_or_notify_cancel()]
+            try:
+                now = time.time_ns() // 1_000_000
+                if writes:
+                    db.execute(_PURGE, (now,))
+                results = [job.work(db, now) for job in jobs]
+                db.execute("COMMIT")
+            except Exception as error:
+                self._fail(jobs, StoreError, error)
+                return
+        for job, result in zip(jobs, results, strict=True):
+            job.result.set_result(result)
+
+    def _fail(self, jobs: list[_Job], kind: type[StoreError], error: Exception) -> None:
+        self.close()
+        for job in jobs:
+            job.result.set_exception(kind(f"SQLite, at {self.path}: {error}"))
+
+    def _connect(self) -> sqlite3.Connection:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            db = sqlite3.connect(self.path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
+            try:
+                db.execute("PRAGMA journal_mode = WAL")
+                db.execute("PRAGMA synchronous = FULL")
+                db.execute("PRAGMA secure_delete = ON")
+                db.executescript(_SCHEMA)
+                return db
+            except sqlite3.Error as error:
+                db.close()
+                # The switch to WAL ignores the busy timeout, so workers that start together can collide.
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.01)
