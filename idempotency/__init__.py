@@ -1,0 +1,27 @@
+"""Idempotency-Key middleware for FastAPI, Starlette and any ASGI app."""
+
+from idempotency._core.errors import ConflictError, NotFoundError, StoreError
+from idempotency._core.events import Event
+from idempotency._core.policy import Policy
+from idempotency._engine.case import Case
+from idempotency._engine.cases import Cases
+from idempotency._engine.operation import Done, NotDone, Operation, StillUnknown
+from idempotency._http.middleware import IdempotencyMiddleware, operation
+from idempotency.stores._open import open_store
+
+__all__ = [
+    "Case",
+    "Cases",
+    "ConflictError",
+    "Done",
+    "Event",
+    "IdempotencyMiddleware",
+    "NotDone",
+    "NotFoundError",
+    "Operation",
+    "Policy",
+    "StillUnknown",
+    "StoreError",
+    "open_store",
+    "operation",
+]

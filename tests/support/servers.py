@@ -90,7 +90,9 @@ class RedisServer(Process):
         port = free_port()
         self.url = f"redis://127.0.0.1:{port}/0"
         binary = program(os.environ.get("REDIS_SERVER", "redis-server"))
-        super().__init__([binary, "--bind", "127.0.0.1", "--port", port, "--dir", directory, "--save", "", *options], port)
+        super().__init__(
+            [binary, "--bind", "127.0.0.1", "--port", port, "--dir", directory, "--save", "", *options], port
+        )
 
     def ready(self):
         try:

@@ -1,0 +1,107 @@
+"""A request body, read once and then handed to whoever asks: the fingerprint, hooks and the app."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive
+
+from idempotency._core.policy import MIB
+from idempotency._http import fingerprint
+from idempotency._http.problems import Refusal
+
+_CHUNK = 256 * 1024
+# Parsing this much takes about as long as a trip to a thread.
+_INLINE = 32 * 1024
+
+
+class Body:
+    """Up to 1 MiB is in `data`. A larger body is in a temporary file, which only threads touch."""
+
+    data = b""
+    loaded = False
+    size = 0
+    _file: IO[bytes] | None = None
+
+    def __init__(self, receive: Receive, limit: int, declared: bytes | None) -> None:
+        self._receive = receive
+        self._limit = limit
+        self._declared = declared
+
+    @property
+    def spooled(self) -> bool:
+        return self._file is not None
+
+    async def load(self) -> None:
+        declared = self._declared
+        if declared and declared.isdigit() and (len(declared) > 20 or int(declared) > self._limit):
+            raise self._too_large()
+        buffer = bytearray()
+        while not self.loaded:
+            if self.size > self._limit:  # A hook met the limit first, and caught the refusal.
+                raise self._too_large()
+            message = await self._receive()
+            if message["type"] != "http.request":
+                raise ClientDisconnect
+            chunk = message.get("body", b"")
+            self.size += len(chunk)
+            if self.size > self._limit:
+                raise self._too_large()
+            self.loaded = not message.get("more_body")
+            if self.size > MIB:
+                buffer += chunk
+                if self.loaded or len(buffer) >= _CHUNK:
+                    await asyncio.to_thread(self._append, buffer)
+                    buffer = bytearray()
+            elif self.loaded:
+                self.data = bytes(buffer + chunk) if buffer else chunk
+            else:
+                buffer += chunk
+
+    async def meaning(self, content_type: bytes) -> bytes:
+        if self.size <= _INLINE:
+            return fingerprint.small_body(content_type, self.data)
+        if self._file is None:
+            return await asyncio.to_thread(fingerprint.small_body, content_type, self.data)
+        return await asyncio.to_thread(fingerprint.large_body, content_type, self)
+
+    async def message_at(self, position: int) -> Message:
+        if self._file is None:
+            return {"type": "http.request", "body": self.data, "more_body": False}
+        chunk = await asyncio.to_thread(self._read, position)
+        return {"type": "http.request", "body": chunk, "more_body": position + len(chunk) < self.size}
+
+    def reader(self) -> Receive:
+        """A `receive` for a hook. The body is loaded only if the hook reads it."""
+        position = 0
+
+        async def receive() -> Message:
+            nonlocal position
+            await self.load()
+            message = await self.message_at(position)
+            position += len(message["body"])
+            return message
+
+        return receive
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self._read, range(0, self.size, _CHUNK))
+
+    def _append(self, data: bytearray) -> None:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.write(data)
+
+    def _read(self, position: int) -> bytes:
+        assert self._file is not None
+        self._file.seek(position)
+        return self._file.read(_CHUNK)
+
+    def _too_large(self) -> Refusal:
+        return Refusal("request_too_large", f"The body is over the limit of {self._limit} bytes. Send a smaller one.")

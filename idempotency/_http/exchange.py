@@ -1,0 +1,256 @@
+"""One protected request, from its headers to its last byte. The middleware and the dependency both drive it."""
+
+import asyncio
+from time import perf_counter
+from typing import Any
+
+from msgspec.structs import replace
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from idempotency._core import transitions
+from idempotency._core.errors import StoreError, UnreadableError
+from idempotency._core.events import Kind
+from idempotency._core.record import Record
+from idempotency._core.transitions import Ending
+from idempotency._engine.engine import Answer, new_owner
+from idempotency._engine.lease import Lease
+from idempotency._engine.operation import Operation, reconcile
+from idempotency._engine.reporter import logger
+from idempotency._http import tracing
+from idempotency._http.body import Body
+from idempotency._http.capture import Capture
+from idempotency._http.headers import RequestHeaders
+from idempotency._http.identify import call_hook, caller_name, identify
+from idempotency._http.problems import Refusal, problem_response
+from idempotency._http.replay import Replay, narrow_accept_encoding
+from idempotency._http.rules import Plan
+from idempotency._http.settings import Settings
+from idempotency._http.unclaimed import label_unclaimed
+
+NO_CALLER: Any = object()
+# With these, a response's body or its end would bypass us.
+_HIDDEN_EXTENSIONS = frozenset(("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"))
+
+
+class Exchange:
+    # Once the claim is made, either the handler runs under `_capture`, or `answer` is sent in its place.
+    answer: Response | Replay | None = None
+    _capture: Capture | None = None
+    _lease: Lease | None = None
+    _unprotected = False
+    _name: str | None = None
+    _claim: Record | None = None
+    _store_seconds: float | None = None
+    _position: int | None = 0
+
+    def __init__(self, settings: Settings, plan: Plan, scope: Scope, receive: Receive, send: Send) -> None:
+        self.settings = settings
+        self.plan = plan
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._headers = headers = RequestHeaders(scope["headers"], settings.key_header)
+        self._body = Body(receive, plan.policy.max_request_bytes, headers.found.get(b"content-length"))
+        self._span = tracing.current_span()
+
+    @property
+    def operation(self) -> Operation | None:
+        return Operation(self._lease) if self._lease else None
+
+    @property
+    def claimed(self) -> bool:
+        return self._capture is not None or self.answer is not None
+
+    async def run(self, app: ASGIApp) -> None:
+        try:
+            try:
+                await (self.claim() if self.plan.claimant is None else self._load())
+            except ClientDisconnect:
+                return
+            if self.answer is None:
+                await self._call(app)
+            if self.answer is not None:
+                await self.answer(self._scope, self._receive, self._send)
+        finally:
+            self._body.close()
+
+    async def claim(self, caller: Any = NO_CALLER) -> None:
+        settings = self.settings
+        try:
+            if caller is NO_CALLER and settings.caller is not None:
+                try:
+                    caller = await call_hook(settings.caller, self._scope, self._body)
+                except HTTPException as error:
+                    return self._reject_as(error)
+            caller = None if caller is NO_CALLER else caller_name(caller)
+            trace_id = tracing.trace_id(self._span, self._headers.found.get(b"traceparent"))
+            name, claim = self._name, self._claim = await identify(
+                settings, self.plan, self._scope, self._headers, self._body, caller, trace_id
+            )
+            answer = await self._decide(name, claim)
+        except Refusal as refusal:
+            return self._refuse(refusal.code, detail=refusal.detail)
+        except StoreError as error:
+            settings.reporter.store_error(self._name or "", error)
+            return self._refuse("store_unavailable")
+        except UnreadableError as error:
+            logger.error("The record of operation %s can't be read: %s.", self._name, error)
+            return self._refuse("record_unreadable")
+
+        if answer.decision == "run":
+            assert answer.lease is not None
+            self._lease, self._unprotected = answer.lease, answer.unprotected
+            self._capture = Capture(self._scope, self._send, answer.lease, self.plan.policy, answer.unprotected)
+        elif answer.decision == "replay":
+            response, outcome = answer.record.response, answer.record.state
+            assert response is not None
+            self.answer = Replay(response, outcome, self._headers.found.get(b"accept-encoding", b""))
+            self._report("replayed", outcome, response.status)
+        else:
+            self._refuse_for(answer.decision, answer.record)
+
+    async def abandon(self) -> None:
+        """Give the claim back, because the handler will not be reached."""
+        if self._lease is not None:
+            lease, self._lease, self._capture = self._lease, None, None
+            lease.end(Ending("rejected"))
+            await lease.save()
+
+    async def _load(self) -> None:
+        try:
+            await self._body.load()
+        except Refusal as refusal:
+            self._refuse(refusal.code, detail=refusal.detail)
+
+    async def _decide(self, name: str, claim: Record) -> Answer:
+        engine, policy = self.settings.engine, self.plan.policy
+        can_check = callable(policy.on_unknown)
+        or_run = self.settings.run_unprotected
+        deadline = None
+        while True:
+            began = perf_counter()
+            try:
+                if claim.ticket:
+                    return await engine.claim_with_ticket(name, claim)
+                answer = await engine.claim(name, claim, can_check=can_check, or_run=or_run)
+            finally:
+                self._store_seconds = perf_counter() - began
+
+            if answer.decision == "check":
+                assert answer.lease is not None and callable(policy.on_unknown)
+                if not await reconcile(answer.lease, policy.on_unknown, engine.reporter, for_retry=True):
+                    return Answer("outcome_unknown", answer.record)
+                can_check = False
+                claim = replace(claim, owner=new_owner())
+            elif answer.decision == "in_flight" and policy.wait:
+                deadline = deadline or began + policy._wait_seconds
+                if perf_counter() >= deadline:
+                    return answer
+                await self._wait(name, deadline - perf_counter())
+            else:
+                return answer
+            or_run = False
+
+    async def _wait(self, name: str, seconds: float) -> None:
+        departure = asyncio.ensure_future(self._receive())
+        try:
+            with self.settings.waiting.until_it_ends(name) as ended:
+                await asyncio.wait([ended, departure], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if departure.done():
+                raise Refusal("in_flight")
+        finally:
+            departure.cancel()
+
+    async def _call(self, app: ASGIApp) -> None:
+        scope = self._scope
+        extensions = scope.get("extensions")
+        if extensions and not _HIDDEN_EXTENSIONS.isdisjoint(extensions):
+            scope["extensions"] = {name: each for name, each in extensions.items() if name not in _HIDDEN_EXTENSIONS}
+        if b"accept-encoding" in self._headers.found:
+            narrow_accept_encoding(scope, self._headers.found[b"accept-encoding"])
+        try:
+            await app(scope, self._app_receive, self._app_send)
+            if self._capture is not None:
+                await self._capture.returned()
+        except BaseException as error:
+            if self._capture is not None:
+                await self._capture.raised(error)
+            # A dependency unwinds the app with an exception. Whatever the app made of that, our answer stands.
+            if self.answer is None or not isinstance(error, Exception):
+                raise
+        finally:
+            if (capture := self._capture) is not None:
+                self._store_seconds = (self._store_seconds or 0) + capture.store_seconds
+                kind: Kind = "unprotected" if self._unprotected else "ran"
+                self._report(kind, capture.outcome, capture.status, cause=capture.cause)
+
+    async def _app_receive(self) -> Message:
+        if self._position is not None:
+            message = await self._body.message_at(self._position)
+            self._position = self._position + len(message["body"]) if message["more_body"] else None
+            return message
+        return await (self._receive() if self._capture is None else self._capture.disconnect(self._receive))
+
+    def _app_send(self, message: Message) -> Any:
+        return self._send_unclaimed(message) if self._capture is None else self._capture.send(message)
+
+    async def _send_unclaimed(self, message: Message) -> None:
+        """The app answers before its dependency has made the claim: a 401, say."""
+        if self.answer is not None:
+            return
+        if message["type"] == "http.response.start":
+            message, kind, outcome = label_unclaimed(message, self.plan.route)
+            self._report(kind, outcome, message["status"])
+        await self._send(message)
+
+    def _refuse_for(self, code: str, record: Record) -> None:
+        outcome = transitions.outcome_of(record)
+        if code == "payload_mismatch":
+            self._refuse(code, original_outcome=outcome)
+        elif code == "response_unavailable":
+            headers = record.response.headers if record.response else []
+            location = next((value.decode("latin-1") for name, value in headers if name.lower() == b"location"), None)
+            self._refuse(code, outcome, location=location, original_status=record.response and record.response.status)
+        elif code in ("parked", "discarded"):
+            self._refuse(code, outcome)
+        else:
+            if code == "credential_mismatch":
+                self.settings.reporter.once(
+                    "A key came back with other credentials, and was refused. So that a retry with a refreshed "
+                    "token gets its replay, and callers can't collide, set `caller` on IdempotencyMiddleware."
+                )
+            self._refuse(code)
+
+    def _refuse(self, code: str, outcome: str | None = None, detail: str | None = None, **members: Any) -> None:
+        problem = self.settings.problems[code]
+        problem = problem._replace(outcome=outcome or problem.outcome, detail=detail or problem.detail)
+        if outcome == "declined":
+            problem = problem._replace(next="fix_request")
+        self.answer = problem_response(code, problem, operation=self._name, **members)
+        self._report("refused", problem.outcome, problem.status, code=code)
+
+    def _reject_as(self, error: HTTPException) -> None:
+        headers = {**(error.headers or {}), "idempotency-outcome": "rejected"}
+        self.answer = JSONResponse({"detail": error.detail}, error.status_code, headers)
+        self._report("refused", "rejected", error.status_code)
+
+    def _report(self, kind: Kind, outcome: str, status: int | None, code: str | None = None, cause: str = "") -> None:
+        if self._span is not None:
+            tracing.annotate(self._span, decision=kind, outcome=outcome, code=code, operation=self._name)
+        if self.settings.reporter.hooks:
+            self.settings.reporter.emit(
+                kind,
+                outcome=outcome,
+                code=code,
+                status=status,
+                cause=cause or None,
+                route=self.plan.route or None,
+                method=self._scope["method"],
+                operation=self._name,
+                key=self._claim and self._claim.key,
+                caller=self._claim and self._claim.caller,
+                store_seconds=self._store_seconds,
+            )

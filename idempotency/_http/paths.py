@@ -1,0 +1,78 @@
+"""Finding the few path templates that could match a path, however many there are."""
+
+import re
+from typing import Generic, TypeVar
+
+from starlette.types import Scope
+
+T = TypeVar("T")
+
+# A parameter of any other type may match across slashes.
+_WITHIN_A_SEGMENT = re.compile(r"[^{}]*(\{\w+(:(str|int|float|uuid))?\}[^{}]*)+")
+
+
+def route_path(scope: Scope) -> str:
+    """The path as a Starlette router at this level sees it."""
+    path: str = scope["path"]
+    root = scope.get("root_path")
+    if root and path.startswith(root) and path[len(root) : len(root) + 1] in ("", "/"):
+        return path[len(root) :]
+    return path
+
+
+class _Node(Generic[T]):
+    __slots__ = ("below", "ends_here", "literal", "parameter")
+
+    def __init__(self) -> None:
+        self.literal: dict[str, _Node[T]] = {}
+        self.parameter: _Node[T] | None = None
+        self.ends_here: list[tuple[int, T]] = []
+        self.below: list[tuple[int, T]] = []
+
+
+class PathIndex(Generic[T]):
+    """Add every template before the first look-up."""
+
+    def __init__(self) -> None:
+        self._root: _Node[T] = _Node()
+        self._count = 0
+        self._literal_paths: dict[str, list[T] | None] = {}
+
+    def add(self, template: str, item: T) -> None:
+        self._count += 1
+        self._literal_paths[template] = None
+        node = self._root
+        for segment in template.split("/"):
+            if "{" not in segment:
+                node = node.literal.setdefault(segment, _Node())
+            elif _WITHIN_A_SEGMENT.fullmatch(segment):
+                node.parameter = node.parameter or _Node()
+                node = node.parameter
+            else:
+                node.below.append((self._count, item))
+                return
+        node.ends_here.append((self._count, item))
+
+    def candidates(self, path: str) -> list[T]:
+        """In the order in which they were added. The caller still has to match each."""
+        if (known := self._literal_paths.get(path)) is not None:
+            return known
+        found: list[tuple[int, T]] = []
+        nodes = [self._root]
+        # A regular expression's `$`, and so a router, overlooks one line break at the end.
+        for segment in path.removesuffix("\n").split("/"):
+            following = []
+            for node in nodes:
+                found += node.below
+                if segment in node.literal:
+                    following.append(node.literal[segment])
+                if node.parameter is not None:
+                    following.append(node.parameter)
+            if not (nodes := following):
+                break
+        for node in nodes:
+            found += node.ends_here
+        items = [item for _, item in sorted(found)]
+        if path in self._literal_paths:
+            self._literal_paths[path] = items
+        return items

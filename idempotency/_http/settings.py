@@ -1,0 +1,66 @@
+"""The middleware's options, checked, and what is made from them."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+
+from starlette.requests import Request
+
+from idempotency._engine.engine import Engine
+from idempotency._engine.reporter import Hook, Reporter
+from idempotency._engine.waiting import Waiting
+from idempotency._http.problems import PROBLEMS, Problem
+from idempotency._http.rules import Rules
+from idempotency.stores._base import Store
+from idempotency.stores._open import as_store
+
+Caller = Callable[[Request], str | Awaitable[str | None] | None]
+
+
+class Settings:
+    def __init__(
+        self,
+        *,
+        store: str | Store,
+        rules: Rules,
+        caller: Caller | None,
+        header: str,
+        in_flight_status: int,
+        mismatch_status: int,
+        on_store_error: str,
+        on_event: Hook | Iterable[Hook] | None,
+    ) -> None:
+        if caller is not None and not callable(caller):
+            raise TypeError(f"caller must be a function of the request, not {caller!r}")
+        if not isinstance(header, str) or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", header, re.ASCII):
+            raise ValueError(f"header must be the name of an HTTP header, not {header!r}")
+        _one_of("in_flight_status", in_flight_status, 409, 425)
+        _one_of("mismatch_status", mismatch_status, 409, 422)
+        _one_of("on_store_error", on_store_error, "refuse", "run")
+        hooks = list(on_event) if isinstance(on_event, Iterable) else [] if on_event is None else [on_event]
+        if not all(map(callable, hooks)):
+            raise TypeError(f"on_event must be a function or a list of functions, not {on_event!r}")
+
+        self.rules = rules
+        self.caller = caller
+        self.header = header
+        self.key_header = header.lower().encode()
+        self.run_unprotected = on_store_error == "run"
+        self.reporter = Reporter(hooks)
+        self.engine = Engine(as_store(store), self.reporter)
+        self.waiting = Waiting(self.engine)
+        statuses = {
+            "in_flight": in_flight_status,
+            "payload_mismatch": mismatch_status,
+            "credential_mismatch": mismatch_status,
+        }
+        self.problems: dict[str, Problem] = {
+            code: problem._replace(
+                status=int(statuses.get(code, problem.status)), detail=problem.detail.format(header=header)
+            )
+            for code, problem in PROBLEMS.items()
+        }
+
+
+def _one_of(name: str, value: object, *allowed: object) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, not {value!r}")

@@ -1,0 +1,68 @@
+"""For FastAPI: the claim as a dependency, after the one that says who is calling."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from idempotency._core.errors import missing_extra
+from idempotency._core.policy import Policy
+from idempotency._engine.operation import Operation
+from idempotency._http.app_routes import Claimant
+from idempotency._http.exchange import NO_CALLER, Exchange
+from idempotency._http.middleware import EXCHANGE, SETTINGS
+from idempotency._http.rules import CLAIMANTS, SAFE_METHODS
+
+try:
+    from fastapi import Depends, HTTPException
+    from fastapi.requests import HTTPConnection
+except ImportError:
+    raise missing_extra("fastapi") from None
+
+__all__ = ["Idempotent"]
+
+
+class Idempotent(Claimant):
+    """Use as `Depends(Idempotent(...))` on a route, a router or the app, beside IdempotencyMiddleware.
+
+    `caller` is a dependency that returns whose key space this is. Authenticate there: dependencies after this one
+    don't run on a replay. The value is the Operation, or None for a request without a key.
+    """
+
+    def __init__(self, policy: Policy | None = None, *, caller: Callable[..., Any] | None = None) -> None:
+        if policy is not None and not isinstance(policy, Policy):
+            raise TypeError(f"policy must be a Policy, not {policy!r}")
+        if caller is not None and not callable(caller):
+            raise TypeError(f"caller must be a dependency function, without Depends around it, not {caller!r}")
+        self._policy = policy
+        self._has_caller = caller is not None
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters = [inspect.Parameter("connection", keyword, annotation=HTTPConnection)]
+        if caller is not None:
+            parameters.append(inspect.Parameter("caller", keyword, default=Depends(caller)))
+        self.__signature__ = inspect.Signature(parameters)
+
+    async def __call__(self, *, connection: HTTPConnection, caller: Any = NO_CALLER) -> Operation | None:
+        scope = connection.scope
+        if scope["type"] != "http":
+            return None
+        if SETTINGS not in scope:
+            raise RuntimeError("Idempotent needs the middleware: app.add_middleware(IdempotencyMiddleware, store=...)")
+        exchange: Exchange | None = scope.get(EXCHANGE)
+        if exchange is None and scope["method"] in SAFE_METHODS:
+            return None
+        if self not in scope.get(CLAIMANTS, ()):
+            if exchange is not None:
+                await exchange.abandon()
+            scope[SETTINGS].rules.see_again()
+            raise RuntimeError(
+                "IdempotencyMiddleware can't see this route, so it can't leave the claim to Idempotent. Add it to the "
+                "FastAPI app that has the route, inside any middleware that rewrites paths."
+            )
+        if exchange is None:
+            return None
+        if exchange.plan.claimant is self and not exchange.claimed:
+            await exchange.claim(caller)
+        if exchange.answer is not None:
+            # This only stops the handler. The middleware drops what the app makes of it, and sends the answer.
+            raise HTTPException(exchange.answer.status_code, "Answered by IdempotencyMiddleware")
+        return exchange.operation
