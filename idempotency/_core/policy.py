@@ -7,7 +7,7 @@ from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from idempotency._core.record import OUTCOMES, Terms
+from idempotency._core.record import DEFAULT_TERMS, OUTCOMES, Terms
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -94,7 +94,7 @@ class Policy:
 
     @cached_property
     def _terms(self) -> Terms:
-        return Terms(
+        terms = Terms(
             lease=milliseconds(self.lease),
             overdue_after=milliseconds(self.overdue_after),
             ttl=milliseconds(self.ttl),
@@ -102,6 +102,7 @@ class Policy:
             max_attempts=self.max_attempts,
             rerun=self.on_unknown == "rerun",
         )
+        return DEFAULT_TERMS if terms == DEFAULT_TERMS else terms
 
 
 def _checked_outcomes(outcomes: object) -> dict[int, str]:

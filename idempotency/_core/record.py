@@ -19,7 +19,7 @@ FORMAT = b"\x01"
 
 
 class Terms(Struct, array_like=True, frozen=True):
-    """The part of a policy that an open record carries, so that tools without the app apply the same rules."""
+    """The part of a policy that a record carries, so that tools without the app apply the same rules."""
 
     lease: int = 30_000
     overdue_after: int = 300_000
@@ -27,6 +27,10 @@ class Terms(Struct, array_like=True, frozen=True):
     case_ttl: int | None = None
     max_attempts: int = 5
     rerun: bool = False
+
+
+# A record omits a field that holds this very object.
+DEFAULT_TERMS = Terms()
 
 
 class StoredResponse(Struct, array_like=True, frozen=True):
@@ -71,9 +75,9 @@ class Record(Struct, omit_defaults=True, frozen=True):
     response: StoredResponse | None = field(name="r", default=None)
     notes: bytes = field(name="n", default=b"")
     erased: bool = field(name="e", default=False)
+    terms: Terms = field(name="T", default=DEFAULT_TERMS)
 
     # An operation that succeeds at its first attempt drops all that follows.
-    terms: Terms = field(name="T", default=Terms())
     route: str = field(name="R", default="")
     trace_id: str = field(name="I", default="")
     request: KeptRequest | None = field(name="Q", default=None)

@@ -184,6 +184,7 @@ def end(running: Record, before: Record | None, ending: Ending, now: int) -> Rec
             running.owner,
             ending.response,
             running.notes,
+            terms=running.terms,
         )
 
     record = _with_attempt(running, ending.outcome, ending.cause, now)

@@ -1,0 +1,116 @@
+import asyncio
+import contextlib
+import json
+
+from idempotency import Cases
+
+
+def code(response):
+    return response.json()["code"]
+
+
+def outcome(response):
+    return response.headers.get("idempotency-outcome")
+
+
+def replayed(response):
+    return response.headers.get("idempotent-replayed") == "true"
+
+
+async def open_cases(store):
+    return [case async for case in Cases(store).list()]
+
+
+def passthrough(app):
+    @app.middleware("http")
+    async def passthrough(request, call_next):
+        return await call_next(request)
+
+
+class Call:
+    """One request at the ASGI level, for a test that must see each message as it comes, or leave midway."""
+
+    def __init__(self, app, path="/pay", *, headers=((b"idempotency-key", b"k"),), chunks=(b"",), **scope):
+        self.messages = []
+        self.left = asyncio.Event()
+        self.send_raises = False
+        self._chunks = list(chunks)
+        scope = {
+            "type": "http",
+            "asgi": {"version": "3.0", "spec_version": "2.3"},
+            "method": "POST",
+            "scheme": "http",
+            "path": path,
+            "query_string": b"",
+            "headers": list(headers),
+            **scope,
+        }
+        self.task = asyncio.create_task(app(scope, self._receive, self._send))
+
+    async def _receive(self):
+        if self._chunks and (chunk := self._chunks.pop(0)) is not None:
+            return {"type": "http.request", "body": chunk, "more_body": bool(self._chunks)}
+        await self.left.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message):
+        if self.send_raises and self.left.is_set():
+            raise ConnectionResetError
+        self.messages.append(message)
+
+    @property
+    def body(self):
+        return b"".join(message.get("body", b"") for message in self.messages)
+
+    def json(self):
+        return json.loads(self.body)
+
+
+class RedisProxy:
+    """Stands between a store and real Redis, to count round trips and to lose, hold or refuse them."""
+
+    def __init__(self, target):
+        self.target = target
+        self.round_trips = 0
+        self.down = False
+        self.flowing = asyncio.Event()
+        self.flowing.set()
+        self.losses = []
+        self._tasks = set()
+
+    def lose_next_reply(self, how):
+        """The next script is run, and then the connection is "cut", or its reply "swallowed"."""
+        self.losses.append(how)
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = f"redis://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *exc_info):
+        self._server.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _serve(self, reader, writer):
+        self._tasks.add(asyncio.current_task())
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
+            from_redis, to_redis = await asyncio.open_connection("127.0.0.1", self.target)
+            loss = None
+
+            async def replies():
+                with contextlib.suppress(OSError):
+                    while (data := await from_redis.read(65536)) and loss != "cut":
+                        if loss is None:
+                            writer.write(data)
+                writer.close()
+
+            self._tasks.add(asyncio.create_task(replies()))
+            with contextlib.closing(to_redis):
+                while (data := await reader.read(65536)) and not self.down:
+                    self.round_trips += 1
+                    if b"EVAL" in data and self.losses:
+                        loss = self.losses.pop(0)
+                    await self.flowing.wait()
+                    to_redis.write(data)
