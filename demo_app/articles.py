@@ -1,0 +1,42 @@
+"""An endpoint with two 409s that mean opposite things. The outcome tells them apart."""
+
+import re
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, HTTPException
+from pydantic import BaseModel, Field
+
+from demo_app import provider
+from demo_app.controls import Simulate
+from demo_app.tenants import Tenant, current_tenant
+from idempotency import Operation, Policy
+from idempotency.fastapi import Idempotent
+
+router = APIRouter(tags=["articles"])
+idempotent = Idempotent(Policy(required=True, keep_request=True), caller=current_tenant)
+
+
+class NewArticle(BaseModel):
+    title: str = Field(min_length=1, max_length=200, examples=["Opening hours"])
+    body: str = Field(max_length=20_000, examples=["We open at nine."])
+
+
+class Article(BaseModel):
+    id: str
+    title: str
+
+
+@router.post("/articles", status_code=201)
+async def publish_article(
+    article: NewArticle,
+    tenant: Tenant,
+    op: Annotated[Operation, Depends(idempotent)],
+    fault: Simulate = provider.Fault.NONE,
+) -> Article:
+    """Publish plain text. The same text under a new key gets 409 `done`; text with HTML tags gets 409 `declined`."""
+    if re.search(r"<[A-Za-z/!][^<>]*>", f"{article.title}\n{article.body}"):
+        raise HTTPException(409, "markup not allowed")
+    submission = await provider.publish(tenant, op.key, article.title, article.body, fault)
+    if submission["duplicate"]:
+        raise HTTPException(409, "already published", {"Idempotency-Set-Outcome": "done"})
+    return Article.model_validate(submission)

@@ -1,0 +1,69 @@
+"""How to make the provider misbehave, what that looks like over HTTP, and how to see what it really did."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, FastAPI, Header, Query, Request
+from fastapi.responses import JSONResponse
+from pydantic import BeforeValidator, StringConstraints
+
+from demo_app import provider, settings
+
+router = APIRouter(prefix="/provider", tags=["provider"])
+
+Currency = Annotated[str, StringConstraints(strip_whitespace=True, to_upper=True, pattern="^[A-Za-z]{3}$")]
+KeyFilter = Annotated[str | None, Query(description="Only rows made under this idempotency key.")]
+
+# A header is no part of the fingerprint, so a retry may leave it out and still be the same request.
+Simulate = Annotated[
+    provider.Fault,
+    BeforeValidator(str.lower),
+    Header(
+        alias="X-Simulate",
+        description=f"`slow`: do it, and answer after {settings.SLOW:g} s. `fail`: do nothing, and answer 503. "
+        "`timeout`: do it, and answer 504. `crash`: do it, and kill the worker process.",
+    ),
+]
+
+
+@router.get("/charges")
+async def list_charges(key: KeyFilter = None) -> provider.Row:
+    """The ledger: every real charge."""
+    return await provider.ledger("charges", key)
+
+
+@router.get("/submissions")
+async def list_submissions(key: KeyFilter = None) -> provider.Row:
+    """Every article that reached the provider, duplicates too."""
+    return await provider.ledger("submissions", key)
+
+
+@router.put("/outages/{currency}", status_code=204)
+async def start_outage(currency: Currency) -> None:
+    """Make every payment in this currency fail."""
+    await provider.set_outage(currency, down=True)
+
+
+@router.delete("/outages/{currency}", status_code=204)
+async def end_outage(currency: Currency) -> None:
+    await provider.set_outage(currency, down=False)
+
+
+def install(app: FastAPI) -> None:
+    app.include_router(router)
+
+    @app.exception_handler(provider.Declined)
+    async def declined(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse({"detail": str(error)}, 402)
+
+    @app.exception_handler(provider.Unavailable)
+    async def failed(request: Request, error: Exception) -> JSONResponse:
+        # Retry-After is our word that nothing happened. Without it, a 503 is an unknown outcome.
+        return JSONResponse({"detail": str(error)}, 503, {"Retry-After": "1"})
+
+    @app.exception_handler(provider.NoAnswer)
+    async def unknown(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse({"detail": str(error)}, 504)
+
+    @app.get("/health", include_in_schema=False)
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}

@@ -1,0 +1,22 @@
+from fastapi import FastAPI
+from fastapi.responses import RedirectResponse
+
+from demo_app import articles, controls, payments, settings
+from idempotency import IdempotencyMiddleware, Policy, open_store
+
+app = FastAPI(
+    title="Payments demo",
+    description="Open **POST /payments**, fill in any `Idempotency-Key`, and execute it twice. The second answer is a "
+    "replay, and **GET /provider/charges** shows one charge. `X-Simulate` makes the provider misbehave.",
+    swagger_ui_parameters={"tryItOutEnabled": True},
+)
+store = open_store(settings.STORE, prefix=settings.PREFIX)
+app.add_middleware(IdempotencyMiddleware, store=store, policy=Policy(lease=settings.LEASE, max_attempts=3))
+app.include_router(payments.router)
+app.include_router(articles.router)
+controls.install(app)
+
+
+@app.get("/", include_in_schema=False)
+async def home() -> RedirectResponse:
+    return RedirectResponse("/docs")

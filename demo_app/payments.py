@@ -1,0 +1,56 @@
+import secrets
+from typing import Annotated
+
+from fastapi import APIRouter, Depends
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
+
+from demo_app import provider
+from demo_app.controls import Currency, Simulate
+from demo_app.tenants import Tenant, current_tenant
+from idempotency import Done, NotDone, Operation, Policy, StillUnknown
+from idempotency.fastapi import Idempotent
+
+router = APIRouter(tags=["payments"])
+idempotent = Idempotent(Policy(required=True, keep_request=True), caller=current_tenant)
+
+
+class NewPayment(BaseModel):
+    amount: int = Field(
+        gt=0, strict=True, examples=[1200], description=f"Cents. Over {provider.CARD_LIMIT} is declined."
+    )
+    currency: Currency = "EUR"
+
+
+class Payment(BaseModel):
+    id: str
+    amount: int
+    currency: str
+
+
+@router.post("/payments", status_code=201)
+async def create_payment(
+    payment: NewPayment,
+    tenant: Tenant,
+    op: Annotated[Operation, Depends(idempotent)],
+    fault: Simulate = provider.Fault.NONE,
+) -> Payment:
+    """Charge a card. Send it again with the same key, and you get the same payment."""
+    # Noted before the call, so that after a crash there is something to ask the provider about. Each attempt has its
+    # own reference, because `ask_provider` cancels one that it does not find.
+    reference = f"ref_{secrets.token_hex(6)}"
+    await op.note(charge_reference=reference)
+    charge = await provider.charge(reference, tenant, op.key, payment.amount, payment.currency, fault)
+    return Payment.model_validate(charge)
+
+
+async def ask_provider(op: Operation) -> Done | NotDone | StillUnknown:
+    """The reconcile function: `idempotency reconcile demo_app.payments:ask_provider`."""
+    reference = op.notes.get("charge_reference")
+    if reference is None:  # It may not be a payment at all.
+        return StillUnknown()
+    charge = await provider.find_or_cancel(reference)
+    if charge is None:
+        return NotDone(evidence=f"the provider has no charge for {reference}, and has cancelled it")
+    response = JSONResponse(Payment.model_validate(charge).model_dump(), 201)
+    return Done(response, evidence=f"the provider has charge {charge['id']}")

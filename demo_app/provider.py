@@ -1,0 +1,122 @@
+"""The outside world: a provider that charges cards and publishes articles.
+
+It knows nothing of idempotency. Each call that it carries out adds a row to a ledger that all workers share, so a
+handler that ran twice shows as two rows. It is told the client's key only so that rows can be counted by it.
+"""
+
+import asyncio
+import os
+import secrets
+import signal
+import sqlite3
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Any, Literal, TypeVar
+
+from demo_app import settings
+from demo_app.database import transaction
+
+CARD_LIMIT = 500_000
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS charges (id, reference, tenant, key, amount, currency);
+CREATE TABLE IF NOT EXISTS submissions (id, tenant, key, title, body, duplicate);
+CREATE TABLE IF NOT EXISTS cancelled (reference PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS outages (currency PRIMARY KEY);
+"""
+
+Row = dict[str, Any]
+T = TypeVar("T")
+
+
+class Fault(StrEnum):
+    NONE = "none"
+    SLOW = "slow"
+    FAIL = "fail"
+    TIMEOUT = "timeout"
+    CRASH = "crash"
+
+
+class Declined(Exception):
+    """The provider said no."""
+
+
+class Unavailable(Exception):
+    """The provider did nothing."""
+
+
+class NoAnswer(Exception):
+    """The provider may have done it."""
+
+
+async def charge(reference: str, tenant: str, key: str | None, amount: int, currency: str, fault: Fault) -> Row:
+    def work(db: sqlite3.Connection) -> Row:
+        if db.execute("SELECT 1 FROM outages WHERE currency = ?", (currency,)).fetchone():
+            raise Unavailable(f"The provider can't take {currency} at the moment.")
+        if db.execute("SELECT 1 FROM cancelled WHERE reference = ?", (reference,)).fetchone():
+            raise Unavailable("This charge was cancelled before it arrived.")
+        if amount > CARD_LIMIT:
+            raise Declined("The amount is over the card's limit.")
+        row = (f"ch_{secrets.token_hex(6)}", reference, tenant, key, amount, currency)
+        return dict(db.execute("INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?) RETURNING *", row).fetchone())
+
+    return await _call(work, fault)
+
+
+async def find_or_cancel(reference: str) -> Row | None:
+    """The charge with this reference. If there is none, there never will be: a late one is refused."""
+
+    def work(db: sqlite3.Connection) -> Row | None:
+        if found := db.execute("SELECT * FROM charges WHERE reference = ?", (reference,)).fetchone():
+            return dict(found)
+        db.execute("INSERT OR IGNORE INTO cancelled VALUES (?)", (reference,))
+        return None
+
+    return await _call(work)
+
+
+async def publish(tenant: str, key: str, title: str, body: str, fault: Fault) -> Row:
+    """A text that is already out is marked `duplicate`, and gets its row in the ledger all the same."""
+
+    def work(db: sqlite3.Connection) -> Row:
+        query = "SELECT id FROM submissions WHERE (tenant, title, body) = (?, ?, ?)"
+        first = db.execute(query, (tenant, title, body)).fetchone()
+        row = (first["id"] if first else f"art_{secrets.token_hex(6)}", tenant, key, title, body, bool(first))
+        return dict(db.execute("INSERT INTO submissions VALUES (?, ?, ?, ?, ?, ?) RETURNING *", row).fetchone())
+
+    return await _call(work, fault)
+
+
+async def set_outage(currency: str, down: bool) -> None:
+    statement = "INSERT OR IGNORE INTO outages VALUES (?)" if down else "DELETE FROM outages WHERE currency = ?"
+    await _call(lambda db: db.execute(statement, (currency,)).rowcount)
+
+
+async def ledger(table: Literal["charges", "submissions"], key: str | None) -> Row:
+    """How many rows there are, and the newest hundred."""
+
+    def work(db: sqlite3.Connection) -> Row:
+        source = f"FROM {table} WHERE :key IS NULL OR key = :key"
+        (count,) = db.execute(f"SELECT count(*) {source}", {"key": key}).fetchone()
+        rows = db.execute(f"SELECT * {source} ORDER BY rowid DESC LIMIT 100", {"key": key})
+        return {"count": count, table: [dict(row) for row in rows]}
+
+    return await _call(work)
+
+
+async def _call(work: Callable[[sqlite3.Connection], T], fault: Fault = Fault.NONE) -> T:
+    def commit() -> T:
+        with transaction(settings.DIRECTORY / "provider.db", _SCHEMA) as db:
+            return work(db)
+
+    if fault is Fault.FAIL:
+        raise Unavailable("The provider is down.")
+    result = await asyncio.to_thread(commit)
+    match fault:
+        case Fault.SLOW:
+            await asyncio.sleep(settings.SLOW)
+        case Fault.TIMEOUT:
+            raise NoAnswer("The provider did not answer.")
+        case Fault.CRASH:
+            os.kill(os.getpid(), signal.SIGKILL)
+    return result
