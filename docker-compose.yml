@@ -1,0 +1,67 @@
+# The demo on Redis. See docs/demo.md.
+name: idempotency-demo
+
+x-demo: &demo
+  build: .
+  init: true
+  restart: unless-stopped
+
+services:
+  redis:
+    image: redis:8-alpine
+    # A record that is evicted, or lost in a restart, is a request that can run twice.
+    command: [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory, 256mb, --maxmemory-policy, noeviction]
+    restart: unless-stopped
+    volumes:
+      - redis:/data
+    healthcheck:
+      test: [CMD-SHELL, "redis-cli ping | grep -q PONG"]
+      interval: 2s
+      timeout: 2s
+      retries: 30
+
+  api:
+    <<: *demo
+    environment:
+      IDEMPOTENCY_STORE: redis://redis:6379/0
+    ports:
+      - 127.0.0.1:${DEMO_PORT:-8000}:8000
+    volumes:
+      - provider:/data
+    depends_on:
+      redis:
+        condition: service_healthy
+
+  # A service without the middleware. It has no published port, so the only way to it is through the gateway.
+  unprotected:
+    <<: *demo
+    profiles: [gateway]
+    command: [uvicorn, "demo_app.unprotected:app", --host, 0.0.0.0, --port, "8000", --workers, "2", --timeout-worker-healthcheck, "60"]
+    volumes:
+      - provider:/data
+
+  gateway:
+    <<: *demo
+    profiles: [gateway]
+    command: [idempotency, gateway, --upstream, "http://unprotected:8000", --host, 0.0.0.0, --port, "8080"]
+    environment:
+      IDEMPOTENCY_STORE: redis://redis:6379/0
+      IDEMPOTENCY_PREFIX: gateway
+    ports:
+      - 127.0.0.1:${GATEWAY_PORT:-8080}:8080
+    # Longer than the 30 seconds that the gateway gives running requests.
+    stop_grace_period: 35s
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8080/_idempotency/health')"]
+      interval: 5s
+      timeout: 5s
+      start_period: 30s
+    depends_on:
+      redis:
+        condition: service_healthy
+      unprotected:
+        condition: service_healthy
+
+volumes:
+  redis:
+  provider:
