@@ -22,7 +22,7 @@ async def act(request):
     if action == "slow":
         await gates[key].wait()
     if action == "down" or (action == "flaky" and runs[key] == 1):
-        return JSONResponse({}, 503, {"Retry-After": "0"})
+        return StreamingResponse(iter([b"busy"]), 503, {"Retry-After": "0"})
     if action == "published":
         return JSONResponse({}, 409, {"Idempotency-Set-Outcome": "done"})
     if action == "stream":

@@ -1,5 +1,6 @@
 """The client against the middleware, on a real server and a real Redis."""
 
+import gzip
 import uuid
 
 import httpx
@@ -81,9 +82,12 @@ def test_a_key_that_is_no_header_value_is_a_request_to_fix(flavour, api):
     assert next_step(flavour.call(f"{api}/pay", headers={"Idempotency-Key": "two\nlines"})) == "fix_request"
 
 
-def test_discarded_responses_give_their_connection_back(api):
-    transport = RetryTransport(httpx.HTTPTransport(limits=httpx.Limits(max_connections=1)), backoff=0)
-    with httpx.Client(transport=transport, timeout=30) as client:
-        assert client.post(f"{api}/flaky").status_code == 201
-        with client.stream("POST", f"{api}/pay", content=b"paid") as response:
-            assert b"".join(response.iter_raw()).startswith(b"\x1f\x8b")
+def test_a_discarded_response_gives_its_connection_back(flavour, api):
+    transport = flavour.library.AsyncHTTPTransport if flavour.is_async else flavour.library.HTTPTransport
+    inner = transport(limits=flavour.library.Limits(max_connections=1))
+    assert next_step(flavour.call(f"{api}/flaky", inner=inner)) == "proceed"
+
+
+def test_a_buffered_response_can_still_be_streamed_raw(api):
+    with httpx.Client(transport=RetryTransport()) as client, client.stream("POST", f"{api}/pay", content=b"1") as paid:
+        assert gzip.decompress(b"".join(paid.iter_raw())) == b"1"
