@@ -41,5 +41,12 @@ def open_store(
     return SQLiteStore(rest[1:], prefix, timeout, encryption_keys)
 
 
+def existing(store: Store) -> Store:
+    """For an operator's tools, to which a mistyped SQLite path must be an error and not an empty store."""
+    if isinstance(store, SQLiteStore):
+        store._file.must_exist = True
+    return store
+
+
 def as_store(store: str | Store) -> Store:
     return store if isinstance(store, Store) else open_store(store)

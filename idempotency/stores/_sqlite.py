@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -121,6 +122,7 @@ class _File:
 
     def __init__(self, path: Path, timeout: float) -> None:
         self.path = path
+        self.must_exist = False
         self._timeout = timeout
         self._jobs: deque[_Job] = deque()
         self._thread = ThreadPoolExecutor(1, "idempotency-sqlite")
@@ -176,6 +178,9 @@ class _File:
             job.result.set_exception(kind(f"SQLite, at {self.path}: {error}"))
 
     def _connect(self) -> sqlite3.Connection:
+        if self.must_exist:
+            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=rw", self._timeout, uri=True)) as db:
+                db.execute("SELECT 1 FROM idempotency_records LIMIT 0")
         deadline = time.monotonic() + self._timeout
         while True:
             db = sqlite3.connect(self.path, timeout=self._timeout, isolation_level=None, check_same_thread=False)
