@@ -55,6 +55,7 @@ class Case:
     response_status: int | None = None
     has_response: bool = False
     has_request: bool = False
+    withheld: tuple[str, ...] = ()
     _owner: bytes = field(default=b"", repr=False, compare=False)
 
 
@@ -130,6 +131,7 @@ def describe(name: str, record: Record, now: int) -> Case:
         response_status=record.response.status if record.response else None,
         has_response=record.response is not None and record.response.body is not None,
         has_request=record.request is not None,
+        withheld=tuple(record.request.withheld) if record.request else (),
         _owner=record.owner,
     )
 

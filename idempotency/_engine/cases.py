@@ -24,7 +24,7 @@ from idempotency._engine.operation import Reconcile, reconcile, settlement
 from idempotency._engine.records import from_entry, to_write
 from idempotency._engine.reporter import Reporter
 from idempotency.stores._base import Entry, Store
-from idempotency.stores._open import as_store
+from idempotency.stores._open import existing, open_store
 
 if TYPE_CHECKING:
     from starlette.responses import Response
@@ -38,11 +38,12 @@ class Cases:
 
     Wherever a method takes `key`, it takes an operation's id or a `Case` too. Given a `Case`, it acts only if no
     other attempt has begun since that was read, because the evidence was about that attempt.
+    With `dry_run`, a method returns or raises as it would have, and writes nothing.
     Any method may raise StoreError; those that take `key` also NotFoundError and ConflictError.
     """
 
     def __init__(self, store: str | Store) -> None:
-        self._store = as_store(store)
+        self._store = store if isinstance(store, Store) else existing(open_store(store))
         self._engine = Engine(self._store, Reporter())
 
     async def __aenter__(self) -> Self:
@@ -115,22 +116,37 @@ class Cases:
         caller: str | None = None,
         by: str | None = None,
         force: bool = False,
+        dry_run: bool = False,
     ) -> Change:
         """It happened. Retries get `response`, or else the kept response, or else `response_unavailable`."""
         stored = None if response is None else await responses.compressed(responses.given_by_hand(response))
-        return await self._settle("confirm", key, caller, _required("evidence", evidence), by, force, stored)
+        return await self._settle("confirm", key, caller, _required("evidence", evidence), by, force, dry_run, stored)
 
     async def release(
-        self, key: str | Case, *, reason: str, caller: str | None = None, by: str | None = None, force: bool = False
+        self,
+        key: str | Case,
+        *,
+        reason: str,
+        caller: str | None = None,
+        by: str | None = None,
+        force: bool = False,
+        dry_run: bool = False,
     ) -> Change:
         """It did not happen. The next retry runs, with its attempts reset."""
-        return await self._settle("release", key, caller, _required("reason", reason), by, force)
+        return await self._settle("release", key, caller, _required("reason", reason), by, force, dry_run)
 
     async def discard(
-        self, key: str | Case, *, reason: str, caller: str | None = None, by: str | None = None, force: bool = False
+        self,
+        key: str | Case,
+        *,
+        reason: str,
+        caller: str | None = None,
+        by: str | None = None,
+        force: bool = False,
+        dry_run: bool = False,
     ) -> Change:
         """Give up on it. Retries get 410 until the record expires."""
-        return await self._settle("discard", key, caller, _required("reason", reason), by, force)
+        return await self._settle("discard", key, caller, _required("reason", reason), by, force, dry_run)
 
     async def reconcile(self, key: str | Case, function: Reconcile, *, caller: str | None = None) -> Change:
         """Put a case in doubt to a reconcile function. `changed` says whether that settled the doubt."""
@@ -178,7 +194,7 @@ class Cases:
             raise ConflictError(f"The API ran nothing: {_explained(status, body)} Credentials not kept: {withheld}.")
         return Change(case=case, changed=True)
 
-    async def erase(self, *, caller: str) -> int:
+    async def erase(self, *, caller: str, dry_run: bool = False) -> int:
         """Remove a caller's responses, kept requests and notes. Its operations still count as having run.
 
         It reads every record, and returns how many it changed. If some could not be read it does the rest, and
@@ -190,7 +206,7 @@ class Cases:
             async for name, entry in self._entries(names):
                 try:
                     if from_entry(self._store, name, entry).caller == caller:
-                        erased += (await self._update(name, _erased))[2]
+                        erased += (await self._update(name, _erased, dry_run))[2]
                 except UnreadableError:
                     unreadable.add(name)
                 except NotFoundError:
@@ -210,6 +226,7 @@ class Cases:
         reason: str,
         by: str | None,
         force: bool,
+        dry_run: bool,
         response: StoredResponse | None = None,
     ) -> Change:
         name, entry = await self._find(key, caller)
@@ -218,10 +235,11 @@ class Cases:
         verdict = settlement(action, by or _whoami(), reason, entry.now)
 
         if seen.state == "unreadable" and action == "discard" and force:
-            write = to_write(self._store, name, transitions.tombstone(verdict), entry.now)
-            if await self._store._replace(name, entry.version, write) is None:
+            tombstone = transitions.tombstone(verdict)
+            write = to_write(self._store, name, tombstone, entry.now)
+            if not dry_run and await self._store._replace(name, entry.version, write) is None:
                 raise ConflictError("It has just changed. Look at it again.")
-            return Change(case=await self.get(name), changed=True)
+            return Change(case=describe(name, tombstone, entry.now), changed=True)
 
         def settle(record: Record, now: int) -> Record | None:
             settled = transitions.settle(record, verdict, response, force=force)
@@ -229,10 +247,12 @@ class Cases:
                 raise ConflictError("Another attempt has begun since it was read. Look at it again.")
             return settled
 
-        record, now, changed = await self._update(name, settle)
+        record, now, changed = await self._update(name, settle, dry_run)
         return Change(case=describe(name, record, now), changed=changed)
 
-    async def _update(self, name: str, change: Callable[[Record, int], Record | None]) -> tuple[Record, int, bool]:
+    async def _update(
+        self, name: str, change: Callable[[Record, int], Record | None], dry_run: bool = False
+    ) -> tuple[Record, int, bool]:
         """The record after `change`, the time, and whether anything was written."""
         for _ in range(ROUNDS):
             entry = await self._store._get(name)
@@ -244,7 +264,7 @@ class Cases:
                 return old, entry.now, False
             same_life = new.state == old.state and new.state != "running"
             write = to_write(self._store, name, new, entry.now, keep_ttl=same_life)
-            if await self._store._replace(name, entry.version, write) is not None:
+            if dry_run or await self._store._replace(name, entry.version, write) is not None:
                 return new, entry.now, True
         raise ConflictError("It keeps changing. Try again.")
 
@@ -299,7 +319,8 @@ class Cases:
 
 
 def _erased(record: Record, now: int) -> Record | None:
-    return None if record.erased else transitions.erase(record)
+    erased = transitions.erase(record)
+    return None if erased == record else erased
 
 
 def _endpoint(route: str) -> str:

@@ -1,0 +1,83 @@
+"""Apply one change to the case that a key names, or to all that filters match."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from idempotency._cli.options import Shared
+from idempotency._cli.output import Exit, complain, counted, emit, named, say
+from idempotency._core.errors import ConflictError, NotFoundError
+from idempotency._engine.case import Case, Change
+from idempotency._engine.cases import Cases
+
+
+async def select(cases: Cases, key: str | None, filters: dict[str, Any], everything: bool) -> list[Case]:
+    given = {name for name, value in filters.items() if value is not None}
+    if key is not None:
+        if everything or given - {"caller", "route"}:
+            raise click.UsageError("Give a KEY or filters, not both. A KEY takes only --caller and --route.")
+        return [await cases.get(key, caller=filters["caller"], route=filters["route"])]
+    # --caller also goes with a KEY, and leaving that out by mistake must not settle all of a tenant's cases.
+    if not everything and not given - {"caller"}:
+        raise click.UsageError("Give a KEY, a filter (--state, --route, --cause, --older-than) or --all.")
+    return [case async for case in cases.list(**filters)]
+
+
+def report(shared: Shared, change: Change, text: str, dry_run: bool = False) -> None:
+    if shared.json:
+        emit(change.case, changed=change.changed, dry_run=dry_run)
+    else:
+        say(f"{named(change.case)}: {text}")
+
+
+async def apply(
+    shared: Shared,
+    chosen: Sequence[Case],
+    act: Callable[[Case], Awaitable[Change]],
+    tell: Callable[[Change], str],
+    *,
+    verb: str,
+    dry_run: bool,
+    at_once: int,
+) -> int:
+    """A case that can't be changed is reported and passed over. A store that fails stops the rest."""
+    changed = conflicts = 0
+    console = Console(stderr=True)
+    # Lines that go to the terminal are drawn above the bar. Those that go to a pipe must stay there.
+    progress = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=Console().is_terminal,
+    )
+    with progress:
+        task = progress.add_task("Cases", total=len(chosen))
+        for start in range(0, len(chosen), at_once):
+            batch = chosen[start : start + at_once]
+            failure = None
+            for case, result in zip(batch, await asyncio.gather(*map(act, batch), return_exceptions=True), strict=True):
+                if isinstance(result, Change):
+                    changed += result.changed
+                    report(shared, result, tell(result), dry_run)
+                elif isinstance(result, ConflictError | NotFoundError):
+                    conflicts += 1
+                    if shared.json:
+                        emit(case, changed=False, dry_run=dry_run, error=str(result))
+                    else:
+                        complain(f"{named(case)}: {result}")
+                else:
+                    failure = result
+            if failure is not None:
+                raise failure
+            progress.advance(task, len(batch))
+
+    summary = f"{changed:,} of {counted(len(chosen), 'case')} {'would be ' if dry_run else ''}{verb}"
+    summary += f"; {conflicts:,} in conflict." if conflicts else "."
+    say(summary if chosen else "No open case matches, so there is nothing to do.", err=shared.json)
+    return Exit.CONFLICT if conflicts else 0

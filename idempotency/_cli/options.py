@@ -1,0 +1,110 @@
+"""Options that several commands share."""
+
+import asyncio
+import functools
+import os
+import re
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+
+from idempotency._engine.case import OPEN
+from idempotency.stores._base import Store
+from idempotency.stores._memory import MemoryStore
+from idempotency.stores._open import existing, open_store
+
+Command = Callable[..., Any]
+
+_UNITS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+
+
+@dataclass(frozen=True)
+class Shared:
+    url: str = field(repr=False)
+    prefix: str
+    json: bool
+
+    def open(self) -> Store:
+        """The store, with the keys from the environment. If it is a SQLite file, it is never created."""
+        keys = [key.strip() for key in os.environ.get("IDEMPOTENCY_ENCRYPTION_KEYS", "").split(",") if key.strip()]
+        try:
+            # An operator can wait longer than a request can, and reads far more at once.
+            store = open_store(self.url, prefix=self.prefix, timeout=5, encryption_keys=keys)
+        except (ValueError, TypeError, ImportError) as error:
+            raise click.UsageError(str(error).replace("encryption_keys", "IDEMPOTENCY_ENCRYPTION_KEYS")) from None
+        if isinstance(store, MemoryStore):
+            raise click.UsageError("A memory:// store lives inside the app's process, where no command can see it.")
+        return existing(store)
+
+
+def shared_options(function: Callable[..., Coroutine[Any, Any, int | None]]) -> Command:
+    """Add --store, --prefix and --json to an async command, which gets them first. It may return an exit code."""
+
+    @click.option(
+        "--store", metavar="URL", envvar="IDEMPOTENCY_STORE", show_envvar=True, help="Where records are kept."
+    )
+    @click.option(
+        "--prefix",
+        default="idempotency",
+        envvar="IDEMPOTENCY_PREFIX",
+        show_envvar=True,
+        help="The store's prefix for this service.",
+    )
+    @click.option("--json", is_flag=True, help="Print one JSON object a line.")
+    @functools.wraps(function)
+    def command(store: str | None, prefix: str, json: bool, **others: Any) -> None:
+        if not store:
+            raise click.UsageError("Name the store with --store URL, or in IDEMPOTENCY_STORE.")
+        if code := asyncio.run(function(Shared(store, prefix, json), **others)):
+            raise click.exceptions.Exit(code)
+
+    return command
+
+
+def duration(text: str) -> float:
+    """Seconds, from "90", "5m", "1h30m" or "2 days"."""
+    text = "".join(str(text).lower().split())
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        text += "s"
+    parts = re.findall(r"([0-9]{1,9}(?:\.[0-9]+)?)([a-z]+)", text)
+    if not parts or "".join(map("".join, parts)) != text or any(unit not in _UNITS for _, unit in parts):
+        raise ValueError("give a duration such as 90s, 5m, 1h30m or 2d.")
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)
+
+
+def words(text: str) -> str:
+    # An unset shell variable must not widen a filter, or stand as a reason.
+    if not text.strip():
+        raise ValueError("it can't be empty.")
+    return text
+
+
+def header(text: str) -> tuple[str, str]:
+    name, colon, value = text.partition(":")
+    if not colon or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name.strip(), re.ASCII) or not value.isprintable():
+        raise ValueError("write it as 'Name: value'.")  # Without the text: it is likely a credential.
+    return name.strip().lower(), value.strip()
+
+
+def stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda function: functools.reduce(lambda done, each: each(done), reversed(decorators), function)
+
+
+caller_option = click.option("--caller", type=words, metavar="NAME", help="Whose key, or whose cases.")
+route_option = click.option(
+    "--route", type=words, metavar="ROUTE", help="A template or a path, with or without the method: 'POST /payments'."
+)
+filter_options = stack(
+    click.option("--state", type=click.Choice([*OPEN, "running"], case_sensitive=False), help="Only in this state."),
+    route_option,
+    click.option("--cause", type=words, metavar="TEXT", help="Only with this cause, as `status` shows it."),
+    caller_option,
+    click.option("--older-than", type=duration, metavar="AGE", help="Only cases open for this long: 90s, 5m, 2h, 1d."),
+)

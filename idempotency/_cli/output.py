@@ -1,0 +1,120 @@
+"""Text for terminals and for programs. Keys, paths and notes come from clients, so all of it passes `printable`."""
+
+import dataclasses
+import enum
+import json
+import re
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from idempotency._engine.case import Case
+
+_STYLES = {"unknown": "red", "unreadable": "red", "parked": "yellow", "overdue": "yellow", "done": "green"}
+
+
+class Exit(enum.IntEnum):
+    ATTENTION = 1
+    USAGE = 2
+    NOT_FOUND = 3
+    CONFLICT = 4
+    STORE = 5
+    NO_ANSWER = 6
+    INTERRUPTED = 130
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def say(text: str = "", *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
+
+
+def complain(message: str) -> None:
+    # click quotes a misplaced argument, which may be the store's URL.
+    message = re.sub(r"(?<=://)\S*@", "***@", message)
+    say("Error: " + re.sub(r"(?<=password=)[^&\s]*", "***", message), err=True)
+
+
+def emit(value: Any, **more: Any) -> None:
+    click.echo(json.dumps({**_plain(value), **more}, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="milliseconds")
+    if dataclasses.is_dataclass(value):
+        return {name: each for name, each in vars(value).items() if not name.startswith("_")}
+    return dict(value)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """One line for each row. Where a terminal is too narrow for that, a block for each, so that ids stay whole."""
+    cells = [["-" if each in (None, "") else printable(str(each)) for each in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
+    console = Console()
+    if console.is_terminal and sum(widths) + 2 * (len(widths) - 1) > console.width:
+        for number, row in enumerate(cells):
+            if number:
+                say()
+            fields(zip(headings, row, strict=True))
+        return
+    for number, row in enumerate([list(headings), *cells]):
+        line = Text(style="" if number else "bold")
+        for heading, cell, width in zip(headings, row, widths, strict=True):
+            line.append(cell + " " * (width + 2 - cell_len(cell)), _style(heading, cell))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def fields(pairs: Iterable[tuple[str, object]]) -> None:
+    """Names beside their values, less the empty ones."""
+    shown = [(name, printable(str(value))) for name, value in pairs if value not in (None, "")]
+    console = Console()
+    if not console.is_terminal:
+        width = max(len(name) for name, _ in shown)
+        for name, value in shown:
+            say(f"{name:{width}}  {value}")
+        return
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for name, value in shown:
+        grid.add_row(Text(name), Text(value, _style(name, value)))
+    console.print(grid)
+
+
+def _style(heading: str, cell: str) -> str:
+    return _STYLES.get(cell, "") if heading in ("State", "Outcome") else ""
+
+
+def age(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    minutes, second = divmod(max(0, int(seconds)), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if hours:
+        return f"{days}d {hour}h" if days else f"{hour}h {minute}m"
+    return f"{minute}m {second}s" if minutes else f"{second}s"
+
+
+def moment(time: datetime | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC") if time else ""
+
+
+def named(case: Case) -> str:
+    return f"{case.id} (key {case.key!r})" if case.key else case.id
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

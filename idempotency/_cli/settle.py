@@ -1,0 +1,270 @@
+"""The commands that change records."""
+
+import functools
+import json
+import pkgutil
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from starlette.responses import Response
+
+from idempotency._cli import bulk
+from idempotency._cli.options import (
+    Shared,
+    caller_option,
+    duration,
+    filter_options,
+    header,
+    route_option,
+    shared_options,
+    stack,
+    words,
+)
+from idempotency._cli.output import Exit, complain, counted, emit, say
+from idempotency._engine.case import Case, Change
+from idempotency._engine.cases import Cases
+from idempotency._engine.operation import Done, NotDone, Operation, Reconcile, StillUnknown
+
+_dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+_reason = click.option("--reason", type=words, metavar="TEXT", required=True, help="Why. It is kept with the record.")
+_settling = stack(
+    click.argument("key", required=False),
+    filter_options,
+    click.option("--all", "everything", is_flag=True, help="Every open case, or all of one --caller's."),
+    _dry_run,
+    click.option("--force", is_flag=True, help="Override a live lease. The handler is not stopped."),
+    click.option("--by", type=words, metavar="NAME", help="Who decided.  [default: user@host]"),
+    shared_options,
+)
+
+
+@click.command()
+@click.option("--evidence", type=words, metavar="TEXT", required=True, help="How you know. It is kept with the record.")
+@click.option("--status", type=click.IntRange(200, 499), help="The status of a response of yours.  [default: 200]")
+@click.option("--body", metavar="TEXT|@FILE", help="Its body: JSON, unless a --header gives another Content-Type.")
+@click.option("--header", "headers", type=header, multiple=True, metavar="'NAME: VALUE'", help="One of its headers.")
+@_settling
+async def confirm(
+    shared: Shared, evidence: str, status: int | None, body: str | None, headers: Sequence[tuple[str, str]], **rest: Any
+) -> int:
+    """It happened: retries get its response.
+
+    That is the one you supply, or else the kept one, or else `response_unavailable`. KEY is a key or an operation's
+    id. With filters in its place, every case that matches is confirmed.
+    """
+    response = None
+    if status or body is not None or headers:
+        if rest["key"] is None:
+            raise click.UsageError("A response belongs to one operation, so --status, --body and --header need a KEY.")
+        response = _response(status or 200, body or "", headers)
+
+    def effect(case: Case) -> str:
+        return f"Retries get {f'the {case.response_status}' if case.has_response else 'response_unavailable'}."
+
+    act = functools.partial(Cases.confirm, evidence=evidence, response=response)
+    return await _settle(shared, act, "confirmed", effect, **rest)
+
+
+@click.command()
+@_reason
+@_settling
+async def release(shared: Shared, reason: str, **rest: Any) -> int:
+    """It did not happen: the next retry runs.
+
+    KEY is a key or an operation's id. With filters in its place, every case that matches is released.
+    """
+    act = functools.partial(Cases.release, reason=reason)
+    return await _settle(shared, act, "released", lambda case: "The next retry runs.", **rest)
+
+
+@click.command()
+@_reason
+@_settling
+async def discard(shared: Shared, reason: str, **rest: Any) -> int:
+    """Give up on it: retries get 410.
+
+    KEY is a key or an operation's id. With filters in its place, every case that matches is discarded.
+    """
+    act = functools.partial(Cases.discard, reason=reason)
+    return await _settle(shared, act, "discarded", lambda case: "Retries get 410.", **rest)
+
+
+@click.command()
+@click.argument("function", metavar="MODULE:FUNCTION")
+@click.argument("key", required=False)
+@filter_options
+@_dry_run
+@shared_options
+async def reconcile(shared: Shared, function: str, key: str | None, dry_run: bool, **filters: Any) -> int:
+    """Put every case in doubt to a reconcile function.
+
+    MODULE is imported from the working directory. KEY or filters narrow it down: use --route if the function
+    knows only one route's target system. Exits with 1 if the function fails.
+    """
+    ask, answered = _imported(function), set()
+
+    @functools.wraps(ask)
+    async def watched(operation: Operation) -> Done | NotDone | StillUnknown:
+        asked.add(operation.id)
+        answer = await ask(operation)
+        if isinstance(answer, Done | NotDone | StillUnknown):
+            answered.add(operation.id)
+        return answer
+
+    async def act(case: Case) -> Change:
+        return Change(case=case, changed=_in_doubt(case)) if dry_run else await cases.reconcile(case, watched)
+
+    def tell(change: Change) -> str:
+        case = change.case
+        if not change.changed:
+            return "still unknown." if _in_doubt(case) else f"nothing to do: it is {case.state}."
+        if dry_run:
+            return "would be checked."
+        return (
+            "it happened. Confirmed." if case.settlements[-1].action == "confirm" else f"not done. Next: {case.next}."
+        )
+
+    asked: set[str] = set()
+    async with Cases(shared.open()) as cases:
+        chosen = await bulk.select(cases, key, filters, everything=key is None)
+        if key is None:
+            verb = "checked" if dry_run else "settled"
+            chosen = list(filter(_in_doubt, chosen))
+            code = await bulk.apply(shared, chosen, act, tell, verb=verb, dry_run=dry_run, at_once=1)
+        else:
+            change, code = await act(chosen[0]), 0
+            bulk.report(shared, change, tell(change), dry_run)
+    if asked - answered:
+        complain(f"The reconcile function failed on {counted(len(asked - answered), 'case')}.")
+        return Exit.ATTENTION
+    return code
+
+
+@click.command()
+@click.argument("key")
+@click.option("--to", metavar="URL", required=True, help="The API's base URL.")
+@click.option(
+    "--header", "headers", type=header, multiple=True, metavar="'NAME: VALUE'", help="Credentials: none were kept."
+)
+@click.option("--timeout", type=duration, default="60s", metavar="TIME", help="How long to wait.  [default: 60s]")
+@caller_option
+@route_option
+@shared_options
+async def redeliver(
+    shared: Shared,
+    key: str,
+    to: str,
+    headers: Sequence[tuple[str, str]],
+    timeout: float,
+    caller: str | None,
+    route: str | None,
+) -> int:
+    """Send a kept request to the API again.
+
+    The result lands under the original operation. KEY is its key or its id. Exits with 1 if that attempt fails too.
+    """
+    async with Cases(shared.open()) as cases:
+        case = await cases.get(key, caller=caller, route=route)
+        try:
+            change = await cases.redeliver(case, to=to, headers=dict(headers), timeout=timeout)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from None
+        except OSError as error:
+            complain(f"The API gave no answer ({error}). See where it stands: idempotency show {case.id}")
+            return Exit.NO_ANSWER
+    case = change.case
+    ended = f"redelivered, and now {case.state} ({case.cause}). Next: {case.next}."
+    bulk.report(shared, change, ended if change.changed else _already(case))
+    return 0 if case.state in ("done", "declined") else Exit.ATTENTION
+
+
+@click.command()
+@click.option("--caller", type=words, metavar="NAME", required=True, help="Whose data to remove.")
+@_dry_run
+@shared_options
+async def erase(shared: Shared, caller: str, dry_run: bool) -> None:
+    """Remove a caller's responses, kept requests and notes.
+
+    Its operations still count as having run. This reads every record in the store.
+    """
+    async with Cases(shared.open()) as cases:
+        count = await cases.erase(caller=caller, dry_run=dry_run)
+    if shared.json:
+        emit({"caller": caller, "erased": count, "dry_run": dry_run})
+    elif count:
+        say(f"{'Would erase' if dry_run else 'Erased'} the data in {counted(count, 'record')} of caller {caller!r}.")
+    else:
+        say(f"Nothing to do: caller {caller!r} has no records under this prefix, or they are already erased.")
+
+
+async def _settle(
+    shared: Shared,
+    method: Callable[..., Awaitable[Change]],
+    verb: str,
+    effect: Callable[[Case], str],
+    *,
+    key: str | None,
+    everything: bool,
+    dry_run: bool,
+    force: bool,
+    by: str | None,
+    **filters: Any,
+) -> int:
+    def tell(change: Change) -> str:
+        if not change.changed:
+            return f"nothing to do: already {verb}" + (f" (it is {change.case.state})." if verb != "discarded" else ".")
+        return f"{'would be ' if dry_run else ''}{verb}. {effect(change.case)}"
+
+    async with Cases(shared.open()) as cases:
+        act = functools.partial(method, cases, by=by, force=force, dry_run=dry_run)
+        chosen = await bulk.select(cases, key, filters, everything)
+        if key is None:
+            return await bulk.apply(shared, chosen, act, tell, verb=verb, dry_run=dry_run, at_once=100)
+        change = await act(chosen[0])
+    bulk.report(shared, change, tell(change), dry_run)
+    return 0
+
+
+def _already(case: Case) -> str:
+    return f"nothing to do: it is already {case.state}."
+
+
+def _in_doubt(case: Case) -> bool:
+    return case.state in ("unknown", "parked") and case.outcome == "unknown"
+
+
+def _response(status: int, body: str, headers: Sequence[tuple[str, str]]) -> Response:
+    try:
+        content = Path(body[1:]).read_bytes() if body.startswith("@") else body.encode(errors="surrogateescape")
+    except OSError as error:
+        raise click.UsageError(f"--body can't be read: {error}") from None
+    if content and status in (204, 205, 304):
+        raise click.UsageError(f"A {status} response has no body.")
+    untyped = bool(content) and all(name != "content-type" for name, _ in headers)
+    if untyped:
+        try:
+            json.loads(content)
+        except ValueError as error:
+            raise click.UsageError(f"--body is not JSON ({error}). Mend it, or give a Content-Type --header.") from None
+    response = Response(content, status, media_type="application/json" if untyped else None)
+    response.raw_headers += [(name.encode(), value.encode()) for name, value in headers if name != "content-length"]
+    return response
+
+
+def _imported(name: str) -> Reconcile:
+    if ":" not in name:
+        raise click.UsageError(f"Name the function as MODULE:FUNCTION, such as shop.payments:check, not {name!r}.")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        function: Reconcile = pkgutil.resolve_name(name.strip())
+    except Exception as error:
+        raise click.UsageError(f"{name} can't be imported: {type(error).__name__}: {error}") from None
+    if not callable(function):
+        raise click.UsageError(f"{name} is not a function.")
+    return function
+
+
+COMMANDS = (confirm, release, discard, reconcile, redeliver, erase)
