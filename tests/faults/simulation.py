@@ -1,0 +1,99 @@
+"""A clock and a network that move only when they are told to."""
+
+import asyncio
+import contextvars
+from dataclasses import dataclass
+
+from idempotency import StoreError
+from idempotency._core.errors import NotSentError
+from idempotency.stores._base import Store
+from idempotency.stores._memory import MemoryStore
+
+current_request = contextvars.ContextVar("current_request", default=None)
+
+
+class StillLoop(asyncio.SelectorEventLoop):
+    now = 0.0
+
+    def time(self):
+        return self.now
+
+    async def rest(self):
+        """Return once every other task waits for the clock or for the network."""
+        await asyncio.sleep(0)
+        while self._ready:
+            await asyncio.sleep(0)
+
+
+class Server(MemoryStore):
+    def __init__(self, loop):
+        super().__init__("idempotency", 2, ())
+        self.loop = loop
+
+    def _clock(self):
+        return 1_700_000_000_000 + round(self.loop.now * 1000)
+
+
+@dataclass(eq=False)
+class Call:
+    """A command on its way. It lands at the server any number of times, and its sender hears back at most once."""
+
+    wire: "Wire"
+    method: str
+    arguments: tuple
+    request: object
+    reply: asyncio.Future
+    landed: bool = False
+    result: object = None
+
+    def __str__(self):
+        return f"{self.wire.name}{self.method}({str(self.arguments[0])[:4]})"
+
+    async def land(self):
+        self.result = await getattr(self.wire.server, self.method)(*self.arguments)
+        self.landed = True
+
+    def answer(self):
+        if self.wire.alive and not self.reply.done():
+            self.reply.set_result(self.result)
+
+    def fail(self, *, sent=True):
+        if self.wire.alive and not self.reply.done():
+            self.reply.set_exception((StoreError if sent else NotSentError)("injected"))
+
+
+class Wire(Store):
+    """One process's view of the server. Its commands wait in `calls`. Once it is dead, it sends and hears nothing."""
+
+    alive = True
+
+    def __init__(self, name, server, calls):
+        super().__init__("idempotency", 2, ())
+        self.name, self.server, self.calls = name, server, calls
+
+    async def _send(self, method, *arguments):
+        call = Call(self, method, arguments, current_request.get(), self.server.loop.create_future())
+        if self.alive:
+            self.calls.append(call)
+        return await call.reply
+
+    async def _create(self, name, write):
+        return await self._send("_create", name, write)
+
+    async def _replace(self, name, version, write):
+        return await self._send("_replace", name, version, write)
+
+    async def _delete(self, name, version):
+        return await self._send("_delete", name, version)
+
+    async def _get(self, name):
+        return await self._send("_get", name)
+
+    async def _due(self, limit=None):
+        return await self.server._due(limit)
+
+    def _scan(self):
+        return self.server._scan()
+
+    async def aclose(self):
+        pass

@@ -1,0 +1,131 @@
+"""MODEL_SEEDS=20000 searches further than CI does, and MODEL_SEEDS=17:18 repeats one history."""
+
+import asyncio
+import logging
+import os
+from collections import Counter
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from idempotency._core import transitions
+from idempotency._engine.lease import Lease
+from tests.faults.history import History
+from tests.faults.model import Violation
+from tests.faults.simulation import Server, StillLoop
+
+SEEDS = range(*map(int, os.environ.get("MODEL_SEEDS", "300").split(":")))
+STEPS = 150
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable(logging.ERROR)
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def live_through(seed):
+    with pytest.MonkeyPatch.context() as patch, asyncio.Runner(loop_factory=StillLoop) as runner:
+        patch.setattr(os, "urandom", Random(seed).randbytes)
+        model = History(runner.get_loop(), Random(seed))
+        try:
+            runner.run(model.run(STEPS))
+        except Exception as error:
+            error.add_note(f"MODEL_SEEDS={seed}:{seed + 1}")
+            raise
+    return model.seen
+
+
+@pytest.mark.timeout(max(180, len(SEEDS)))
+def test_promises_hold_after_every_step():
+    seen = sum(map(live_through, SEEDS), Counter())
+    print(dict(seen))
+    if len(SEEDS) >= 300:
+        ends = [f"ends {state}" for state in ("done", "declined", "failed", "unknown", "parked", "discarded")]
+        assert all(seen[each] for each in ("replay", "pending", "confirm", "release", *ends))
+
+
+def no_version_check(patch):
+    original = Server._replace
+
+    async def _replace(self, name, version, write):
+        entry = await self._get(name)
+        return await original(self, name, entry.version if entry else version, write)
+
+    patch.setattr(Server, "_replace", _replace)
+
+
+def lapse_frees_the_key(patch):
+    original = transitions.observe
+
+    def observe(record, written, now):
+        seen = original(record, written, now)
+        return replace(seen, state="failed", doubt=False) if seen.state != record.state else seen
+
+    patch.setattr(transitions, "observe", observe)
+
+
+def doubt_is_not_sticky(patch):
+    patch.setattr(transitions, "reported", lambda running, ending: ending.outcome)
+
+
+def credentials_are_ignored(patch):
+    original = transitions.arrive
+
+    def arrive(record, claim, *rest, **options):
+        return original(record, replace(claim, credentials=record.credentials), *rest, **options)
+
+    patch.setattr(transitions, "arrive", arrive)
+
+
+def late_worker_overwrites(patch):
+    async def _look(self):
+        entry = await self._store._get(self.name)
+        self._version = entry and entry.version
+        return True
+
+    patch.setattr(Lease, "_look", _look)
+
+
+def result_is_not_retried(patch):
+    original = Lease.save_later
+    patch.setattr(Lease, "save_later", lambda self: self._harmless and original(self))
+
+
+def claim_is_not_withdrawn(patch):
+    patch.setattr(Lease, "withdraw", lambda self: None)
+
+
+def running_record_is_not_indexed(patch):
+    original = transitions.lifetime
+    patch.setattr(
+        transitions,
+        "lifetime",
+        lambda record, now: (None, None) if record.state == "running" else original(record, now),
+    )
+
+
+@pytest.mark.parametrize(
+    ("mutate", "complaint"),
+    [
+        (no_version_check, "second run"),
+        (lapse_frees_the_key, "hidden doubt"),
+        (doubt_is_not_sticky, "hidden doubt"),
+        (credentials_are_ignored, "another caller's response"),
+        (late_worker_overwrites, "a settled response changed"),
+        (result_is_not_retried, "lost result"),
+        (claim_is_not_withdrawn, "false case"),
+        (running_record_is_not_indexed, "hidden doubt"),
+    ],
+)
+def test_model_catches_a_broken_rule(monkeypatch, mutate, complaint):
+    mutate(monkeypatch)
+    for seed in range(2000):
+        try:
+            live_through(seed)
+        except Violation as violation:
+            if str(violation).startswith(complaint):
+                return
+    pytest.fail(f"No history showed {complaint!r}")
