@@ -99,10 +99,13 @@ class Call:
         return copy
 
     def wants_body(self, response: Response) -> bool:
-        """A short body is read as part of the try, so that losing it means a retry. Others stay streams."""
+        """A short body is read as part of the try, so that losing it means a retry.
+
+        So is an error's: it may name the next step, and until it has ended a retry would find the attempt in flight.
+        """
         length = response.headers.get("content-length", "")
         short = length.isdecimal() and float(length) <= MAX_BUFFERED_BYTES
-        return not response.is_closed and (short or is_problem(response))
+        return not response.is_closed and (short or response.is_error)
 
     def in_time(self, chunk: bytes) -> bytes:
         if time.monotonic() > self._ends:

@@ -23,6 +23,8 @@ async def act(request):
         await gates[key].wait()
     if action == "down" or (action == "flaky" and runs[key] == 1):
         return StreamingResponse(iter([b"busy"]), 503, {"Retry-After": "0"})
+    if action == "soft-error" and runs[key] == 1:
+        return StreamingResponse(iter([b"busy"]), 200, {"Idempotency-Set-Outcome": "failed"})
     if action == "published":
         return JSONResponse({}, 409, {"Idempotency-Set-Outcome": "done"})
     if action == "stream":

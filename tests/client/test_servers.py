@@ -85,7 +85,7 @@ def test_a_key_that_is_no_header_value_is_a_request_to_fix(flavour, api):
 def test_a_discarded_response_gives_its_connection_back(flavour, api):
     transport = flavour.library.AsyncHTTPTransport if flavour.is_async else flavour.library.HTTPTransport
     inner = transport(limits=flavour.library.Limits(max_connections=1))
-    assert next_step(flavour.call(f"{api}/flaky", inner=inner)) == "proceed"
+    assert next_step(flavour.call(f"{api}/soft-error", inner=inner, retry={"max_tries": 30})) == "proceed"
 
 
 def test_a_buffered_response_can_still_be_streamed_raw(api):
