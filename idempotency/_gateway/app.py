@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from email.utils import formatdate
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
@@ -27,8 +27,8 @@ from idempotency.prometheus import Metrics
 class Gateway:
     def __init__(self, config: Config, encryption_keys: Sequence[str] = ()) -> None:
         self._settings = settings = config.settings
-        self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
         assert settings.store is not None
         with naming(""):
             self._store = open_store(
@@ -38,16 +38,17 @@ class Gateway:
                     prefix=settings.prefix, timeout=settings.store_timeout, min_replicas=settings.min_replicas
                 ),
             )
+            self._metrics = Metrics(self._store, registry=registry)
             self._routing = Routing(config)
             self._guarded = IdempotencyMiddleware(
-                Proxy(config, self._routing, self._registry),
+                Proxy(config, self._routing, registry),
                 store=self._store,
                 caller=_caller_from(settings.caller_header) if settings.caller_header else None,
                 policy=config.policy,
                 routes=config.routes,
                 methods=settings.methods,
                 header=settings.header,
-                on_event=Metrics(self._store, registry=self._registry),
+                on_event=self._metrics,
                 **without_none(
                     in_flight_status=settings.in_flight_status,
                     mismatch_status=settings.mismatch_status,
@@ -91,7 +92,7 @@ class Gateway:
         if method in ("GET", "HEAD") and path == self._settings.health_path:
             return await self._health()
         if method in ("GET", "HEAD") and path == self._settings.metrics_path:
-            return Response(await asyncio.to_thread(generate_latest, self._registry), media_type=CONTENT_TYPE_LATEST)
+            return await self._metrics.endpoint(Request(scope))
         if self._routing.prefix_of(path) is None:
             return problem("upstream_missing", "The path is under none of the gateway's prefixes. Check the address.")
         return None

@@ -32,7 +32,7 @@ def gateway(
     keys separated by commas, the newest first.
     """
     if not all(map(find_spec, ("aiohttp", "uvicorn", "prometheus_client"))):
-        raise click.ClickException(str(missing_extra("gateway")))
+        raise click.UsageError(str(missing_extra("gateway")))
 
     import uvicorn
 
@@ -44,7 +44,7 @@ def gateway(
         loaded = load(config, upstream=upstream, store=store, prefix=prefix, host=host, port=port)
         app = Gateway(loaded, keys)
     except (ConfigError, ImportError) as error:
-        raise click.ClickException(str(error)) from None
+        raise click.UsageError(str(error)) from None
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
     # WebSockets are off on purpose, so uvicorn's advice to install a library for them would mislead.

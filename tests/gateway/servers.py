@@ -9,7 +9,7 @@ import httpx
 
 from tests.support.servers import Process, free_port, program
 
-COMMAND = [sys.executable, "-c", "from idempotency._gateway.command import gateway; gateway()"]
+COMMAND = [sys.executable, "-c", "from idempotency._cli import main; main()"]
 
 
 class Server(Process):
@@ -67,5 +67,5 @@ class Gateway(Server):
             options = [*options, "--config", path]
         port = free_port()
         self.prefix = prefix or uuid.uuid4().hex
-        command = [*COMMAND, "--port", port, "--prefix", self.prefix, *options]
+        command = [*COMMAND, "gateway", "--port", port, "--prefix", self.prefix, *options]
         super().__init__(command, port, env={"IDEMPOTENCY_STORE": store, **(env or {})})

@@ -8,7 +8,7 @@ import pytest
 import uvicorn
 from click.testing import CliRunner
 
-from idempotency._gateway.command import gateway
+from idempotency._cli.group import cli
 from idempotency._gateway.config import load
 from tests.support.servers import ROOT
 
@@ -25,8 +25,8 @@ def refusal(tmp_path, monkeypatch):
     def run(text, options=(*UPSTREAM, *STORE), **env):
         path = tmp_path / "gateway.toml"
         path.write_text(text)
-        result = CliRunner().invoke(gateway, ["--config", str(path), *options], env=env, catch_exceptions=False)
-        assert result.exit_code == 1
+        result = CliRunner().invoke(cli, ["gateway", "--config", str(path), *options], env=env, catch_exceptions=False)
+        assert result.exit_code == 2
         [line] = result.output.splitlines()
         return line
 
@@ -102,7 +102,7 @@ def test_the_documented_file_loads(tmp_path):
 
 def test_without_the_extra_the_command_imports_and_names_it():
     hide = "import sys; sys.modules.update(aiohttp=None, yarl=None, uvicorn=None, prometheus_client=None)"
-    code = f"{hide}; from idempotency._gateway.command import gateway; gateway()"
-    result = subprocess.run([sys.executable, "-c", code, *UPSTREAM, *STORE], capture_output=True, text=True)
+    code = f"{hide}; from idempotency._cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", code, "gateway", *UPSTREAM, *STORE], capture_output=True, text=True)
     [line] = result.stderr.splitlines()
     assert "[gateway]" in line

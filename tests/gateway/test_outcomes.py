@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from idempotency.client import RetryTransport, next_step
-from tests.gateway.servers import Gateway, Node
+from tests.gateway.servers import COMMAND, Gateway, Node
 from tests.support.servers import free_port, listening, program, wait_until
 
 
@@ -126,6 +126,22 @@ def test_a_refused_connection_is_failed_and_the_client_gets_through_later(redis_
     results = {s.labels["result"]: s.value for s in samples if s.name == "idempotency_gateway_upstream_requests_total"}
     assert results == {"unavailable": 3, "answered": 1}
     assert any(sample.labels.get("outcome") == "failed" for sample in samples)
+
+
+def test_an_operator_redelivers_through_the_gateway(redis_url, tmp_path):
+    port, config = free_port(), "policy = { keep_request = true, max_attempts = 1 }"
+    with Gateway(
+        "--upstream", f"http://127.0.0.1:{port}", store=redis_url, config=config, directory=tmp_path
+    ) as gateway:
+        answers = [gateway.ask("POST", "/payments?a=%2F", key="k", body=b"1200") for _ in range(2)]
+        assert [answer.json()["code"] for answer in answers] == ["upstream_unavailable", "parked"]
+        with Node(port) as node:
+            store = ["--store", redis_url, "--prefix", gateway.prefix]
+            subprocess.run([*COMMAND, "redeliver", "k", "--to", gateway.url, *store], check=True)
+            assert outcome(gateway.ask("POST", "/payments?a=%2F", key="k", body=b"1200")) == (201, "done")
+            [entry] = node.seen()
+    assert (entry["url"], entry["bytes"], entry["headers"]["Idempotency-Key"]) == ("/payments?a=%2F", 4, "k")
+    assert "Idempotency-Redelivery" not in entry["headers"]
 
 
 def test_an_untrusted_certificate_is_failed_and_a_trusted_one_is_used(redis_url, tmp_path):
