@@ -3,6 +3,7 @@ from fastapi.responses import RedirectResponse
 
 from demo_app import articles, controls, payments, settings
 from idempotency import IdempotencyMiddleware, Policy, open_store
+from idempotency.prometheus import Metrics
 
 app = FastAPI(
     title="Payments demo",
@@ -11,7 +12,10 @@ app = FastAPI(
     swagger_ui_parameters={"tryItOutEnabled": True},
 )
 store = open_store(settings.STORE, prefix=settings.PREFIX)
-app.add_middleware(IdempotencyMiddleware, store=store, policy=Policy(lease=settings.LEASE, max_attempts=3))
+metrics = Metrics(store)
+policy = Policy(lease=settings.LEASE, max_attempts=3)
+app.add_middleware(IdempotencyMiddleware, store=store, policy=policy, on_event=metrics)
+app.add_route("/metrics", metrics.endpoint, include_in_schema=False)
 app.include_router(payments.router)
 app.include_router(articles.router)
 controls.install(app)

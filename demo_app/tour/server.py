@@ -1,0 +1,60 @@
+"""The demo API as a child process."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import click
+import httpx
+
+from demo_app import settings
+
+HOST = "127.0.0.1"
+LOG = settings.DIRECTORY / "server.log"
+WORKERS = 2
+
+
+def free_port(wanted: int) -> int:
+    try:
+        probe = socket.create_server((HOST, wanted))
+    except OSError:
+        probe = socket.create_server((HOST, 0))
+    with probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def serving(port: int) -> Iterator[subprocess.Popen[bytes]]:
+    # With more than one worker, uvicorn replaces one that is killed. It must not take a slow start for a death.
+    options = f"--host {HOST} --port {port} --workers {WORKERS} --timeout-worker-healthcheck 60"
+    options += " --timeout-graceful-shutdown 5"
+    with tempfile.TemporaryDirectory(prefix="metrics-", dir=settings.DIRECTORY) as metrics, LOG.open("ab") as log:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "uvicorn", "demo_app.main:app", *options.split()],
+            env={**os.environ, "PROMETHEUS_MULTIPROC_DIR": metrics},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        try:
+            _wait_for(server, port)
+            yield server
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def _wait_for(server: subprocess.Popen[bytes], port: int) -> None:
+    deadline = time.monotonic() + 60
+    with httpx.Client(trust_env=False) as client:
+        while server.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                client.get(f"http://{HOST}:{port}/health").raise_for_status()
+                return
+            time.sleep(0.05)
+    raise click.ClickException(f"The API did not start. See {LOG}.")
