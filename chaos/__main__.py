@@ -1,0 +1,68 @@
+"""Run retrying clients against real workers and Redis under faults. Exits with 1 if a promise was broken."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import uvloop
+
+from chaos import checker
+from chaos.run import Options, run
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
+    for name in ("operations", "faults", "workers", "clients", "seed"):
+        parser.add_argument(f"--{name}", type=int, default=getattr(Options, name), help="default: %(default)s")
+    parser.add_argument("--lease", type=float, default=Options.lease, help="seconds; faults last a share of it")
+    parser.add_argument(
+        "--build", choices=["product", "no-middleware", "no-version-check"], default="product", help="two must fail"
+    )
+    parser.add_argument("--failover", action="store_true", help="use Sentinel, and make every fault a failover")
+    parser.add_argument("--min-replicas", type=int, default=0, help="with --failover")
+    parser.add_argument("--keep", type=Path, metavar="DIRECTORY", help="leave the ledger, logs and Redis data here")
+    options = vars(parser.parse_args())
+    keep, options = options.pop("keep"), Options(**options)
+    if not 0 <= options.faults < options.operations or min(options.workers, options.clients, options.lease) <= 0:
+        parser.error("sizes must be positive, with fewer faults than operations")
+    if options.min_replicas and not options.failover:
+        parser.error("--min-replicas needs --failover: without it, Redis has no replicas")
+    if keep and keep.exists():
+        parser.error(f"{keep} exists. Name a new directory")
+    return options, keep
+
+
+def listing(counter):
+    return ", ".join(f"{name}: {count:,}" for name, count in counter.most_common()) or "none"
+
+
+def main():
+    options, keep = parse()
+    logging.disable(logging.WARNING)
+    if keep:
+        keep.mkdir(parents=True)
+    with contextlib.nullcontext(keep.resolve()) if keep else tempfile.TemporaryDirectory() as directory:
+        result = uvloop.run(run(options, directory))
+
+    evidence = result.evidence
+    print(f"{options}\n{result.seconds:.0f} s on {os.cpu_count()} cores; load average {os.getloadavg()[1]:.1f}\n")
+    print(f"Operations  {len(evidence.keys):,}; acknowledged under faults: {len(evidence.acknowledged):,}")
+    print(f"Faults      {result.faults.total()}; {listing(result.faults)}")
+    print(f"Requests    {result.answers.total():,}; {listing(result.answers)}")
+    print(f"Cases       {len(evidence.cases):,}; {listing(result.causes)}")
+    print(f"Settled     {listing(result.settled)}")
+    print(f"Effects     {sum(map(len, evidence.final_effects.values())):,}\n")
+    found = checker.check(evidence)
+    for name, keys in found.items():
+        print(f"{len(keys):7,}  {name}" + (f" (key {', '.join(keys[:3])})" if keys else ""))
+    broken = any(found[name] for name in checker.BREACHES)
+    print("\nFAILED" if broken else "\nPassed")
+    return broken
+
+
+if __name__ == "__main__":
+    sys.exit(main())
