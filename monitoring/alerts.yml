@@ -1,0 +1,40 @@
+# Prometheus alert rules. docs/monitoring.md explains them, and docs/runbook.md says what to do.
+# Every instance of a job reports the same store, so its cases are taken with max, never summed.
+groups:
+  - name: idempotency
+    rules:
+      - alert: IdempotencyNothingCompletes
+        expr: |
+          sum by (job) (rate(idempotency_requests_total{outcome=~"pending|unknown|failed", code!~".+_mismatch"}[5m])) > 0
+          and
+          time() - max by (job) (idempotency_last_completed_timestamp_seconds) > 300
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.job }}: retries keep coming and nothing completes"
+
+      - alert: IdempotencyCaseGettingOld
+        expr: max by (job) (idempotency_oldest_case_age_seconds) > 3600
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }}: a case has been open for over an hour"
+
+      - alert: IdempotencyCasesShareCause
+        expr: sum by (job, cause) (max by (job, route, state, cause) (idempotency_open_cases_by_cause)) >= 10
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.job }}: {{ $value }} open cases have the cause {{ $labels.cause }}"
+
+      # While this fires, the two rules above have no data.
+      - alert: IdempotencyStoreUnreadable
+        expr: min by (job) (idempotency_store_readable) == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.job }}: the idempotency store can't be read"
