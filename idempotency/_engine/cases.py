@@ -36,8 +36,8 @@ _BATCH = 200
 class Cases:
     """Find operations that need attention, and settle them.
 
-    Wherever a method takes `key`, it takes an operation's id or a `Case` too. Given a `Case`, it acts only if no
-    other attempt has begun since that was read, because the evidence was about that attempt.
+    Wherever a method takes `key`, it takes an operation's id or a `Case` too. A `Case` is settled only if no
+    other attempt has begun since it was read, because the evidence was about that attempt.
     With `dry_run`, a method returns or raises as it would have, and writes nothing.
     Any method may raise StoreError; those that take `key` also NotFoundError and ConflictError.
     """
@@ -274,19 +274,24 @@ class Cases:
         names = [text.strip().lower()] if re.fullmatch(r"\s*[0-9a-fA-F]{32}\s*", text) else []
         if not isinstance(key, Case):
             for spelling in dict.fromkeys((text, text.strip().removeprefix('"').removesuffix('"'))):
-                names.append(operation_id(self._store._prefix, caller, _endpoint(route or ""), spelling))
+                for endpoint in dict.fromkeys((_endpoint(route or ""), "")):
+                    names.append(operation_id(self._store._prefix, caller, endpoint, spelling))
         for name in names:
             if entry := await self._store._get(name):
-                return name, entry
+                seen = self._describe(name, entry)
+                if caller in (None, seen.caller) or not seen.key:  # An unreadable record shows neither.
+                    return name, entry
 
         # A key that `Policy.key` found has a path in its name, so look among the open cases.
-        same_key = [] if route or isinstance(key, Case) else [case async for case in self.list() if case.key == text]
+        same_key = [] if isinstance(key, Case) else [case async for case in self.list(route=route) if case.key == text]
         found = [case for case in same_key if case.caller == caller]
         if len(found) > 1:
             raise ConflictError(f"Several routes have that key. Give an id: {', '.join(c.id for c in found[:5])}.")
         if found:
             return await self._find(found[0], None)
-        hint = f"Caller {same_key[0].caller!r} has one." if same_key else "Check the caller and prefix, or give its id."
+        hint = "Check the caller and the prefix, or give its id. A webhook's key needs its route: 'POST /path'."
+        if same_key:
+            hint = f"Caller {same_key[0].caller!r} has one." if same_key[0].caller else "There is one without a caller."
         raise NotFoundError(f"No operation {text!r}{f' for caller {caller!r}' if caller else ''}. {hint}")
 
     async def _indexed(self) -> AsyncIterator[tuple[str, Entry]]:
@@ -331,7 +336,8 @@ def _endpoint(route: str) -> str:
 
 def _names_of_route(case: Case) -> tuple[str, ...]:
     template = case.route.removeprefix(f"{case.method} ")
-    return template, case.path, f"{case.method} {template}", f"{case.method} {case.path}"
+    paths = template, re.sub(r":\w+}", "}", template), case.path
+    return *paths, *(f"{case.method} {path}" for path in paths)
 
 
 def _required(name: str, text: str) -> str:

@@ -1,0 +1,42 @@
+import asyncio
+import json
+import shlex
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from idempotency._cli.group import cli
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store_url(request, tmp_path):
+    return request.getfixturevalue("redis_url") if request.param == "redis" else f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def invoke(monkeypatch):
+    """Runs a command line, checks its exit code, and returns click's result with `objects` for --json."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    clean = dict.fromkeys(
+        ("IDEMPOTENCY_STORE", "IDEMPOTENCY_PREFIX", "IDEMPOTENCY_ENCRYPTION_KEYS", "FORCE_COLOR", "TTY_COMPATIBLE")
+    )
+
+    async def invoke(line, exits=0, **env):
+        result = await asyncio.to_thread(
+            CliRunner().invoke, cli, shlex.split(line), env=clean | env, catch_exceptions=False, color=True
+        )
+        assert result.exit_code == exits, result.output
+        if "--json" in line:
+            result.objects = [json.loads(each) for each in result.stdout.splitlines()]
+        return result
+
+    return invoke
+
+
+@pytest.fixture
+def run(invoke, store, store_url):
+    """`invoke`, on the test's store."""
+    return lambda line, exits=0, **env: invoke(
+        line, exits, IDEMPOTENCY_STORE=store_url, IDEMPOTENCY_PREFIX=store._prefix, **env
+    )
