@@ -1,7 +1,6 @@
 import asyncio
 import os
 import shlex
-import signal
 import sys
 from pathlib import Path
 
@@ -9,12 +8,10 @@ import click
 import httpx
 
 from demo_app import settings
-from demo_app.tour import server
+from demo_app.tour import server, stopping
 from demo_app.tour.guide import Guide
 from demo_app.tour.steps import STEPS
 from idempotency import Cases, StoreError, open_store
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @click.command()
@@ -22,8 +19,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="Default 8000. If it is taken, a free one.")
 def main(once: bool, port: int) -> None:
     """Start the demo API, walk through what it promises, and keep serving."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, _stop)
+    stopping.listen()
     try:
         asyncio.run(_reach_store())
     except (StoreError, ValueError) as error:
@@ -47,7 +43,8 @@ def main(once: bool, port: int) -> None:
         click.secho(f"\nAll {guide.checks} checks passed.", fg="green", bold=True)
         if not once:
             _invite(url)
-            process.wait()
+            while process.poll() is None:
+                stopping.pause()
             raise click.ClickException(f"The API has stopped. See {server.LOG}.")
 
 
@@ -70,12 +67,6 @@ Swagger UI: {url}/docs
 
 Add -H 'X-Simulate: slow' (or fail, timeout, crash) to a new payment. More is in docs/demo.md.
 Serving until Ctrl-C.""")
-
-
-def _stop(number: int, frame: object) -> None:
-    for each in _STOP_SIGNALS:  # A second signal must not cut the clean-up short.
-        signal.signal(each, signal.SIG_IGN)
-    sys.exit(128 + number)
 
 
 if __name__ == "__main__":

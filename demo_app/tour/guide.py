@@ -15,6 +15,7 @@ import click
 import httpx
 
 from demo_app import settings
+from demo_app.tour import stopping
 from demo_app.tour.server import LOG
 
 WIDTH = 100
@@ -37,6 +38,7 @@ class Guide:
         click.secho(f"\n{self._step}. {title}", bold=True)
 
     def say(self, text: str, **style: Any) -> None:
+        stopping.exit_if_asked()
         click.secho(textwrap.indent(text, "   "), **style)
 
     def expect(self, what: str, actual: object, expected: object) -> None:
@@ -49,7 +51,7 @@ class Guide:
         while not condition():
             if time.monotonic() > deadline:
                 raise click.ClickException(f"Gave up waiting for {what}. The API's log is {LOG}.")
-            time.sleep(0.05)
+            stopping.pause()
 
     def payment(self, key: str, amount: int = 1200, currency: str = "EUR", **headers: str) -> httpx.Request:
         """Print a request. `api_key="x"` is the header X-Api-Key."""

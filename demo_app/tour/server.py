@@ -1,6 +1,7 @@
 """The demo API as a child process."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import click
 import httpx
 
 from demo_app import settings
+from demo_app.tour import stopping
 
 HOST = "127.0.0.1"
 LOG = settings.DIRECTORY / "server.log"
@@ -40,21 +42,30 @@ def serving(port: int) -> Iterator[subprocess.Popen[bytes]]:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
+            # Out of Ctrl-C's reach: uvicorn would wait out its health check on a worker that was hit while starting.
+            process_group=0,
         )
+        # This stops the server when its pipe closes, which happens even if we are killed outright.
+        watch = ["sh", "-c", f"read line; kill {server.pid}"]
+        watchdog = subprocess.Popen(watch, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0)
         try:
             _wait_for(server, port)
             yield server
         finally:
-            server.terminate()
-            server.wait()
+            watchdog.communicate()
+            try:
+                server.wait(8)
+            except subprocess.TimeoutExpired:
+                os.killpg(server.pid, signal.SIGKILL)
+                server.wait()
 
 
 def _wait_for(server: subprocess.Popen[bytes], port: int) -> None:
     deadline = time.monotonic() + 60
-    with httpx.Client(trust_env=False) as client:
+    with httpx.Client(timeout=1, trust_env=False) as client:
         while server.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.HTTPError):
                 client.get(f"http://{HOST}:{port}/health").raise_for_status()
                 return
-            time.sleep(0.05)
+            stopping.pause()
     raise click.ClickException(f"The API did not start. See {LOG}.")

@@ -14,7 +14,7 @@ import pytest
 from demo_app.tour import steps
 from demo_app.tour.guide import Guide
 from tests.demo.support import DemoServer
-from tests.support.servers import ROOT, free_port, wait_until
+from tests.support.servers import ROOT, free_port, listening, wait_until
 
 
 @contextlib.contextmanager
@@ -44,45 +44,54 @@ def read_until(process, text):
     pytest.fail(f"The tour ended before {text!r}:\n{output}")
 
 
-def left_behind(process):
-    try:
-        os.killpg(process.pid, 0)
-    except ProcessLookupError:
-        return False
-    if sys.platform != "linux":
-        return True
-    # In a container, often nobody reaps an orphan that has exited.
+def assert_all_gone(process, port):
+    wait_until(lambda: not listening(port) and not any(session_of(process)))
+
+
+def session_of(process):
+    """Its live processes, where there is a /proc. In a container, often nobody reaps those that have exited."""
     for path in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            state, _, group = path.read_text().rpartition(")")[2].split()[:3]
-            if int(group) == process.pid and state != "Z":
-                return True
-    return False
+            state, _, _, session = path.read_text().rpartition(")")[2].split()[:4]
+            if int(session) == process.pid and state != "Z":
+                yield path
+
+
+def port_in(output):
+    return int(re.search(r"Starting the API at http://[\d.]+:(\d+)", output)[1])
 
 
 def test_tour_passes_on_redis(tmp_path, redis_url, shared_redis):
     with tour(tmp_path, "--once", "--port", 0, store=redis_url) as process:
         output = process.stdout.read()
         assert process.wait() == 0, output
-        wait_until(lambda: not left_behind(process))
+        assert_all_gone(process, port_in(output))
     assert "checks passed" in output
     assert shared_redis.call("DBSIZE") > 0
 
 
 def test_tour_works_after_an_interrupted_one_and_on_a_taken_port_and_keeps_serving(tmp_path):
     with tour(tmp_path, "--port", 0) as process:
-        read_until(process, "no answer")
+        output = read_until(process, "no answer")
         os.killpg(process.pid, signal.SIGINT)  # What Ctrl-C does.
         assert "Traceback" not in process.stdout.read()
         assert process.wait() == 130
-        wait_until(lambda: not left_behind(process))
+        assert_all_gone(process, port_in(output))
 
     with socket.create_server(("127.0.0.1", 0)) as taken, tour(tmp_path, "--port", taken.getsockname()[1]) as process:
         output = read_until(process, "Serving until")
         assert "swagger-ui" in httpx.get(re.search(r"Swagger UI: (\S+)", output)[1], timeout=30).text
         process.terminate()
         assert process.wait() == 143
-        wait_until(lambda: not left_behind(process))
+        assert_all_gone(process, port_in(output))
+
+
+def test_server_stops_when_the_tour_is_killed_outright(tmp_path):
+    with tour(tmp_path, "--port", 0) as process:
+        output = read_until(process, "Ledger:")
+        assert listening(port_in(output))
+        process.kill()
+        assert_all_gone(process, port_in(output))
 
 
 def test_tour_fails_on_an_api_that_charges_twice(tmp_path):
