@@ -4,6 +4,7 @@ Times are milliseconds on the store's clock. Records are never changed in place.
 """
 
 from typing import Literal, get_args
+from zlib import crc32
 
 import msgspec
 from msgspec import Struct, field
@@ -45,6 +46,10 @@ class KeptRequest(Struct, array_like=True, frozen=True):
     headers: Headers
     body: bytes
     withheld: list[str]
+
+    @property
+    def withheld_fields(self) -> list[str]:
+        return sorted(name for name in self.withheld if name.startswith("?"))
 
 
 class Attempt(Struct, array_like=True, frozen=True):
@@ -90,6 +95,8 @@ class Record(Struct, omit_defaults=True, frozen=True):
     doubt: bool = field(name="D", default=False)
     # The lease is held by a reconcile function, not by the handler.
     checking: bool = field(name="K", default=False)
+    # The owner of the attempt that is being checked. If it turns up after all, it knows better than the check.
+    checked: bytes = field(name="H", default=b"")
     attempts: tuple[Attempt, ...] = field(name="A", default=())
     settlements: tuple[Settlement, ...] = field(name="L", default=())
     turned_away: int = field(name="W", default=0)
@@ -102,13 +109,17 @@ _decoder = msgspec.msgpack.Decoder(Record)
 
 
 def encode(record: Record) -> bytes:
-    return FORMAT + _encoder.encode(record)
+    payload = _encoder.encode(record)
+    return FORMAT + crc32(payload).to_bytes(4) + payload
 
 
 def decode(data: bytes) -> Record:
     if not data.startswith(FORMAT):
         raise UnreadableError("it is damaged, or was written by a newer release")
+    payload = data[5:]
+    if crc32(payload).to_bytes(4) != data[1:5]:
+        raise UnreadableError("it is damaged")
     try:
-        return _decoder.decode(memoryview(data)[1:])
+        return _decoder.decode(payload)
     except (msgspec.DecodeError, ValueError, RecursionError):
         raise UnreadableError("it is damaged") from None

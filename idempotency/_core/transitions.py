@@ -58,7 +58,7 @@ def observe(record: Record, written: int, now: int) -> Record:
     if now < end:
         return record
     if record.checking:
-        return replace(record, state="unknown", checking=False)
+        return replace(record, state="unknown", checking=False, owner=record.checked, checked=b"")
     return _opened(_with_attempt(record, "unknown", LAPSED, end), "unknown", end)
 
 
@@ -120,7 +120,12 @@ def arrive_with_ticket(record: Record, claim: Record, now: int) -> tuple[Decisio
     """A redelivery. The ticket stands in for the credentials, and is good for one attempt."""
     if not holds_ticket(record, claim.ticket) or record.caller != claim.caller:
         return "redelivery_refused", None
-    if record.fingerprint != claim.fingerprint:
+    # A credential in the query is part of the fingerprint, and the operator's is not the client's.
+    kept = [
+        each.request and (each.method, each.request.target, each.request.body, each.request.withheld_fields)
+        for each in (record, claim)
+    ]
+    if record.fingerprint != claim.fingerprint and (kept[0] is None or kept[0] != kept[1]):
         return "payload_mismatch", None
     # No client is there to retry, so a failure goes straight back among the cases.
     claim = replace(claim, terms=replace(claim.terms, max_attempts=1))
@@ -136,7 +141,7 @@ def turned_away(record: Record) -> Record:
 
 
 def begin_check(record: Record, owner: bytes, now: int) -> Record:
-    return replace(record, state="running", checking=True, owner=owner, started=now)
+    return replace(record, state="running", checking=True, checked=record.owner, owner=owner, started=now)
 
 
 def _next_attempt(record: Record, claim: Record, now: int) -> Record:
@@ -251,7 +256,7 @@ def settle(record: Record, verdict: Settlement, response: StoredResponse | None,
 
 def _settled(record: Record, verdict: Settlement, response: StoredResponse | None) -> Record:
     settlements = (*record.settlements, verdict)[-HISTORY:]
-    record = replace(record, settlements=settlements, owner=b"", ticket=b"", checking=False, opened=0)
+    record = replace(record, settlements=settlements, owner=b"", ticket=b"", checking=False, checked=b"", opened=0)
     if verdict.action == "confirm":
         return replace(record, state="done", doubt=False, request=None, response=response or record.response)
     if verdict.action == "release":

@@ -35,6 +35,7 @@ class Lease:
     _harmless = False
     _withdrawn = False
     _overdue = False
+    lost = False
     renew_at = math.inf
 
     def __init__(
@@ -170,7 +171,9 @@ class Lease:
                         self._announce(record)
                     return True
                 if not await self._look():
-                    if self._result is not None and not self._harmless and self._announced != "conflict":
+                    self.lost = True
+                    harmless = self._result is None or self._harmless or self.running.checking
+                    if not harmless and self._announced != "conflict":
                         self._announced = "conflict"
                         cause = f"its result, {record and record.state}, was refused"
                         self._reporter.case("conflict", self.name, record or self.running, cause)
@@ -211,7 +214,7 @@ class Lease:
         except UnreadableError:
             return False
         # A record that we put back as it was names its earlier owner, so there only the version shows our hand.
-        if record.owner != self.running.owner and entry.version not in self._unanswered:
+        if self.running.owner not in (record.owner, record.checked) and entry.version not in self._unanswered:
             return False
         self._version, self._seen = entry.version, record
         return True

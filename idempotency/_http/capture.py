@@ -25,7 +25,9 @@ from idempotency._engine.lease import Lease
 from idempotency._engine.reporter import logger
 from idempotency._http import outcomes
 
+# An exception takes some turns of the event loop to reach us, and on a busy loop they outlast any fixed time.
 _MOMENT = 0.05
+_TURNS = 30
 _LABELS = {outcome: (b"idempotency-outcome", outcome.encode()) for outcome in OUTCOMES}
 _NOTABLE = responses.NOT_STORED | {b"content-length"}
 
@@ -46,7 +48,7 @@ class Capture:
     _ended = False
     _held: list[Message] | None = None
     _releasing: asyncio.Task[None] | None = None
-    _timer: asyncio.TimerHandle | None = None
+    _timer: asyncio.Handle | None = None
     _gone_at: float | None = None
     _finished: asyncio.Event | None = None
 
@@ -116,8 +118,10 @@ class Capture:
         if self._releasing is not None and not cancelled:
             await self._release()
         response = self._response
-        if response is not None and self._held is not None and self._length is None:
-            response = StoredResponse(response.status, response.headers, None)  # It may have been cut off.
+        if self._length is None:  # It may have been cut off, so neither this client nor a retry may take it as whole.
+            response = response and StoredResponse(response.status, response.headers, None)
+            if self._held is not None and self._own_outcome == "done" and not self._explicit:
+                self._held.clear()
 
         if self._complete and self._explicit and self._own_outcome == "done":
             ending = Ending("done", self._status_cause(), response)
@@ -155,7 +159,7 @@ class Capture:
                 stored.append((name, value))
             elif lower == b"content-length":
                 stored.append((name, value))
-                with contextlib.suppress(ValueError):
+                if value.strip().isdigit():
                     self._length = int(value)
             elif lower in responses.OURS:
                 if lower == b"idempotency-set-outcome":
@@ -197,8 +201,11 @@ class Capture:
         await self._forward(message)
         self._stop_withholding()
 
-    def _release_in_background(self) -> None:
-        self._releasing = asyncio.create_task(self._deliver_held())
+    def _release_in_background(self, turns: int = _TURNS) -> None:
+        if turns:
+            self._timer = asyncio.get_running_loop().call_soon(self._release_in_background, turns - 1)
+        else:
+            self._releasing = asyncio.create_task(self._deliver_held())
 
     async def _release(self) -> None:
         if self._timer is not None:

@@ -141,7 +141,8 @@ class Exchange:
 
             if answer.decision == "check":
                 assert answer.lease is not None and callable(policy.on_unknown)
-                if not await reconcile(answer.lease, policy.on_unknown, engine.reporter, for_retry=True):
+                settled = await reconcile(answer.lease, policy.on_unknown, engine.reporter, for_retry=True)
+                if not settled and not answer.lease.lost:
                     return Answer("outcome_unknown", answer.record)
                 can_check = False
                 claim = replace(claim, owner=new_owner())

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from hashlib import sha256
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from urllib.parse import unquote_to_bytes
 
 import msgspec
@@ -16,7 +16,7 @@ from idempotency._core.policy import MIB
 
 MAX_PARSED = MIB
 MAX_DEPTH = 100
-MAX_PARTS = 10_000
+MAX_PARTS = 10_000  # And fields of a form.
 _MAX_PART_HEAD = 16 * 1024
 
 # Floats stay as they were written: no two different numbers may round to one.
@@ -25,6 +25,7 @@ _json_encoder = msgspec.json.Encoder(order="sorted")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _BOUNDARY = re.compile(rb';\s*boundary\s*=\s*(?:"([^"]{1,200})"|([^\s;"]{1,200}))\s*(?:;|$)', re.IGNORECASE)
+_SLICE = re.compile(rb".{1,16384}[^%]*", re.DOTALL)
 _FIELD_NAME = re.compile(rb'^content-disposition:form-data; ?name=(?:"([^"\r]*)"|([^\s;]*))', re.I | re.M)
 
 
@@ -43,7 +44,8 @@ def small_body(content_type: bytes, body: bytes) -> bytes:
             if (canonical := _json(body)) is not None:
                 return b"j" + canonical
         elif kind == "form":
-            return b"f" + _fields(body)
+            if body.count(b"&") < MAX_PARTS:
+                return b"f" + _fields(body)
         elif kind == "multipart":
             return large_body(content_type, [body])
     return b"b" + sha256(body).digest()
@@ -108,10 +110,15 @@ def _fields(encoded: bytes) -> bytes:
         if field:
             name, equals, value = field.partition(b"=")
             if b"%" in field:
-                name, value = unquote_to_bytes(name), unquote_to_bytes(value)
+                name, value = _unquote(name), _unquote(value)
             fields.append((name, equals + value))
     fields.sort(key=itemgetter(0))
     return b"".join(b"%d:%b%d:%b" % (len(name), name, len(value), value) for name, value in fields)
+
+
+def _unquote(text: bytes) -> bytes:
+    # In slices that split no escape, because unquoting takes sixty times the memory of its input.
+    return b"".join(unquote_to_bytes(piece[0]) for piece in _SLICE.finditer(text))
 
 
 def _multipart(boundary: bytes, chunks: Iterable[bytes], is_form: bool) -> bytes | None:
@@ -131,15 +138,17 @@ def _multipart(boundary: bytes, chunks: Iterable[bytes], is_form: bool) -> bytes
     closing = parts.pop()
     if len(parts) < 2 or closing.head is not None or closing.pending.rstrip(b"\r\n") != b"--":
         return None
-    if is_form and all(part.field_name() for part in parts[1:]):
-        parts.sort(key=_Part.field_name)
-    return sha256(b"".join(sha256(part.head or b"").digest() + part.content.digest() for part in parts)).digest()
+    if is_form and all(part.name for part in parts[1:]):
+        parts.sort(key=attrgetter("name"))
+    return sha256(b"".join((part.head or b"") + part.content.digest() for part in parts)).digest()
 
 
 class _Part:
+    """Holds only digests: of the headers, of the field name and of the content."""
+
     def __init__(self, head: bytes | None = None) -> None:
         self.head = head
-        self.pending = b""
+        self.name = self.pending = b""
         self.content = sha256()
 
     def feed(self, piece: bytes) -> bool:
@@ -153,14 +162,13 @@ class _Part:
                 return False
             lines = [line.partition(b":") for line in self.pending[2:end].split(b"\r\n")]
             headers = sorted(((name.lower(), colon + value.strip()) for name, colon, value in lines), key=itemgetter(0))
-            self.head = b"\r\n".join(name + value for name, value in headers)
+            head = b"\r\n".join(name + value for name, value in headers)
+            self.head = sha256(head).digest()
+            if match := _FIELD_NAME.search(head):
+                self.name = sha256(match[1] or match[2] or b"").digest()
             piece, self.pending = self.pending[end + 4 :], b""
         self.content.update(piece)
         return True
-
-    def field_name(self) -> bytes:
-        match = _FIELD_NAME.search(self.head or b"")
-        return (match[1] or match[2] or b"") if match else b""
 
 
 def _split(chunks: Iterable[bytes], delimiter: bytes) -> Iterator[bytes | None]:

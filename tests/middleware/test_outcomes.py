@@ -159,8 +159,11 @@ async def test_stream_that_fails_midway_is_never_replayed_as_complete(build, sto
 
         return StreamingResponse(chunks(), headers=headers)
 
+    first = Call(app)
     with pytest.raises(RuntimeError):
-        await Call(app).task
+        await first.task
+    if not headers:  # With a Content-Length, the client can count for itself.
+        assert first.messages[-1]["more_body"]
     [retry] = await post(app, 1)
     await Cases(store).confirm("k", evidence="charged")
     [confirmed] = await post(app, 1)

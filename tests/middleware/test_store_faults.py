@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from fastapi import Request
 
-from idempotency import Cases, Policy, StoreError, open_store, operation
+from idempotency import Cases, NotDone, Policy, StillUnknown, StoreError, open_store, operation
 from tests.middleware.tools import Call, code, open_cases, outcome, replayed
 from tests.support.asgi import client_for, eventually
 
@@ -232,3 +232,25 @@ async def test_unreadable_record_is_never_treated_as_absent(build, redis_store, 
     retry = await post(app)
     assert (retry.status_code, code(retry), retry.json()["next"]) == (500, "record_unreadable", "hand_over")
     assert app.runs == [1]
+
+
+@pytest.mark.parametrize("verdict", [NotDone(evidence="not there yet"), StillUnknown()])
+async def test_late_result_beats_a_check_that_is_still_running(build, redis_store, shaky, proxy, verdict):
+    finish = asyncio.Event()
+
+    async def cut_off_from_the_store(request):
+        proxy.down = True
+        await finish.wait()
+        proxy.down = False
+
+    async def check(op):
+        finish.set()
+        await first
+        return verdict
+
+    original = await payments(build, shaky, cut_off_from_the_store, policy=Policy(lease=0.2))
+    other = await payments(build, redis_store, policy=Policy(on_unknown=check))
+    first = asyncio.create_task(post(original))
+    await eventually(lambda: open_cases(redis_store))
+
+    assert replayed(await post(other)) and original.runs == [1] and other.runs == []
