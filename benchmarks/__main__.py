@@ -1,0 +1,58 @@
+"""Compare the cost of this middleware with the bare app and two others. Run it on a quiet machine."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import tempfile
+from pathlib import Path
+
+import uvloop
+
+from benchmarks import growth, in_process, over_http
+from benchmarks.contenders import SIZES
+from tests.support.servers import RedisServer
+from tests.support.topologies import Cluster
+
+PARTS = ("cpu", "http", "memory", "growth")
+
+parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("--small", action="store_true", help="only 200-byte bodies on one Redis")
+parser.add_argument("--asyncio", action="store_true", help="measure CPU on asyncio's own loop, not uvloop")
+parser.add_argument("--chart", type=Path, help="where to draw the headline figures; needs cpu and http")
+options = parser.parse_args()
+parts = options.parts or PARTS
+if not set(parts) <= set(PARTS) or (options.chart and not {"cpu", "http"} <= set(parts)):
+    parser.error(f"the parts are {', '.join(PARTS)}, and a chart needs the first two")
+run = asyncio.run if options.asyncio else uvloop.run
+sizes = ["200 B"] if options.small else list(SIZES)
+logging.disable(logging.WARNING)
+
+with contextlib.ExitStack() as stack:
+
+    def directory():
+        return Path(stack.enter_context(tempfile.TemporaryDirectory()))
+
+    redis = stack.enter_context(RedisServer(directory()))
+    stores = {"Redis": redis.url}
+    if not options.small and {"cpu", "http"} & set(parts):
+        stores |= {"Cluster": stack.enter_context(Cluster(directory())).url, "SQLite": f"sqlite:///{directory()}/db"}
+
+    def flush():
+        redis.call("FLUSHALL")
+
+    if "cpu" in parts:
+        cpu = run(in_process.measure(stores, flush, options.rounds, sizes))
+    if "http" in parts:
+        rates = over_http.measure(stores, flush, options.rounds, sizes, directory())
+    if "memory" in parts:
+        run(growth.memory(redis))
+    if "growth" in parts:
+        run(growth.cost(redis, stack.enter_context(RedisServer(directory())), options.rounds))
+        run(growth.large_bodies(redis, options.rounds))
+    if options.chart:
+        from benchmarks.chart import draw
+
+        draw(cpu, rates, options.chart)

@@ -1,0 +1,114 @@
+"""CPU per request, around an app that does nothing, with no server in the way."""
+
+import asyncio
+import gc
+import time
+import uuid
+
+from benchmarks.contenders import REPLAY_HEADERS, SIZES, layer, payload, summary, table
+
+HEADERS = [
+    (b"host", b"api.example.com"),
+    (b"user-agent", b"bench/1.0"),
+    (b"accept", b"*/*"),
+    (b"accept-encoding", b"gzip, deflate"),
+    (b"authorization", b"Bearer sk_0123456789abcdef0123456789abcdef"),
+    (b"content-type", b"application/json"),
+]
+
+
+class Subject:
+    """One contender around the empty app. It checks every response, and counts the app's runs."""
+
+    def __init__(self, name, url, wrap=lambda app: app):
+        self.name, self.runs, self.body = name, 0, b""
+        found = layer(name, url)
+        inner = wrap(self._empty_app)
+        self.app = found[0](inner, **found[1]) if found else inner
+
+    async def _empty_app(self, scope, receive, send):
+        self.runs += 1
+        while (await receive()).get("more_body"):
+            pass
+        headers = [(b"content-length", b"%d" % len(self.body)), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 201, "headers": headers})
+        await send({"type": "http.response.body", "body": self.body})
+
+    async def cpu(self, mode, concurrency, body, count, path="/payments"):
+        """Microseconds of this process's CPU per request, in all its threads."""
+        self.body = body
+        headers = [*HEADERS, (b"content-length", b"%d" % len(body))]
+        keys = [[(b"idempotency-key", str(uuid.uuid4()).encode())] for _ in range(count)]
+        if mode == "replay":
+            keys = (keys[:concurrency] * count)[:count]
+            await self._drive([headers + key for key in keys[:concurrency]], concurrency, path)
+        requests = [headers if mode == "keyless" else headers + key for key in keys]
+        self.runs = 0
+        gc.collect()
+        began = time.process_time()
+        replays = await self._drive(requests, concurrency, path)
+        spent = time.process_time() - began
+        expected = (0, count) if mode == "replay" and self.name != "bare" else (count, 0)
+        assert (self.runs, replays) == expected, f"{self.name}, {mode}: {self.runs} runs and {replays} replays"
+        return 1e6 * spent / count
+
+    async def send_one(self, body):
+        self.body = body
+        await self._drive([[*HEADERS, (b"idempotency-key", str(uuid.uuid4()).encode())]], 1, "/payments")
+
+    async def _drive(self, requests, concurrency, path):
+        pending, replays = iter(requests), 0
+
+        async def client():
+            nonlocal replays
+            messages, incoming = [], []
+
+            async def receive():
+                return incoming.pop() if incoming else await asyncio.Future()
+
+            async def send(message):
+                messages.append(message)
+
+            for headers in pending:
+                messages.clear()
+                incoming[:] = [{"type": "http.request", "body": self.body}]
+                scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
+                await self.app(scope, receive, send)
+                assert messages[0]["status"] == 201 and messages[1]["body"] == self.body, (self.name, messages[0])
+                replays += any(name in REPLAY_HEADERS for name, _ in messages[0]["headers"])
+
+        await asyncio.gather(*(client() for _ in range(concurrency)))
+        return replays
+
+
+async def measure(stores, flush, rounds, sizes):
+    urls = {
+        "bare": None,
+        "ours": stores["Redis"],
+        "idemkit": stores["Redis"],
+        "asgi-idempotency-header": stores["Redis"],
+    }
+    urls |= {f"ours, {name}": url for name, url in stores.items() if name != "Redis"}
+    subjects = [Subject(name, url) for name, url in urls.items()]
+    rows = {}
+    for size in sizes:
+        body, small = payload(SIZES[size]), size == "200 B"
+        cases = [(mode, concurrency) for mode in ("first", "replay") for concurrency in (64, 1)]
+        for mode, concurrency in [*cases, ("keyless", 1)] if small else cases:
+            count = {"200 B": 1920 if concurrency > 1 else 600, "20 KB": 256, "1 MB": max(8, concurrency)}[size]
+            count *= 20 if mode == "keyless" else 1
+            entrants = subjects if small else subjects[:4]
+            samples = {subject.name: [] for subject in entrants}
+            for turn in range(-1, rounds if small else min(rounds, 3)):  # The first round warms up.
+                shift = turn % len(entrants)
+                spent = {}
+                for subject in entrants[shift:] + entrants[:shift]:
+                    spent[subject.name] = await subject.cpu(mode, concurrency, body, count)
+                    flush()
+                for name in samples if turn >= 0 else ():
+                    samples[name].append(spent[name] - spent["bare"])
+            rows[f"{mode}, {concurrency} at a time, {size}"] = {
+                name: summary(each) for name, each in samples.items() if name != "bare"
+            }
+    table("Added CPU, µs per request", rows)
+    return rows
