@@ -4,7 +4,7 @@ from datetime import timedelta
 from idempotency.stores._base import Store
 from idempotency.stores._memory import MemoryStore
 from idempotency.stores._redis.store import RedisStore
-from idempotency.stores._redis.urls import SCHEMES, client_factory
+from idempotency.stores._redis.urls import SCHEMES, client_for
 from idempotency.stores._sqlite import SQLiteStore
 
 
@@ -23,12 +23,10 @@ def open_store(
     scheme = scheme.lower() if separator else ""
 
     if scheme in SCHEMES:
-        factory = client_factory(scheme, rest)
-        store = RedisStore(
-            factory(), prefix=prefix, timeout=timeout, encryption_keys=encryption_keys, min_replicas=min_replicas
+        client = client_for(scheme, rest)
+        return RedisStore(
+            client, prefix=prefix, timeout=timeout, encryption_keys=encryption_keys, min_replicas=min_replicas
         )
-        store._factory = factory
-        return store
     if scheme not in ("memory", "sqlite"):
         # The URL is not repeated: it may hold a password.
         raise ValueError(f"store must be a URL that starts with {'://, '.join(SCHEMES)}://, sqlite:// or memory://")

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import sqlite3
 import threading
 import time
@@ -124,10 +125,14 @@ class _File:
         self.path = path
         self.must_exist = False
         self._timeout = timeout
+        self._db: sqlite3.Connection | None = None
+        self.begin()
+        _FILES.add(self)
+
+    def begin(self) -> None:
         self._jobs: deque[_Job] = deque()
         self._thread = ThreadPoolExecutor(1, "idempotency-sqlite")
         self._lock = threading.RLock()
-        self._db: sqlite3.Connection | None = None
 
     async def run(self, work: Callable[[sqlite3.Connection, int], T], *, writes: bool = False) -> T:
         result: Future[T] = Future()
@@ -196,3 +201,30 @@ class _File:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
             time.sleep(0.01)
+
+
+# A child inherits neither our thread nor SQLite's file locks, though SQLite would believe that it holds them and
+# could lose writes. So no connection is open at a fork.
+_FILES: weakref.WeakSet[_File] = weakref.WeakSet()
+_forking: list[_File] = []
+
+
+def _before_fork() -> None:
+    for file in list(_FILES):
+        file._lock.acquire()
+        _forking.append(file)
+        file.close()
+
+
+def _after_fork_in_parent() -> None:
+    while _forking:
+        _forking.pop()._lock.release()
+
+
+def _after_fork_in_child() -> None:
+    while _forking:
+        _forking.pop().begin()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

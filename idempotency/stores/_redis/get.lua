@@ -1,8 +1,10 @@
--- KEYS: record, index. Returns {time, value}, or nil.
+-- KEYS: record, and optionally index. Returns {time, value}, or nil.
 local value = redis.call('GET', KEYS[1])
 if not value then
   -- Expiry leaves the index entry behind. A read-only replica refuses this, and may.
-  redis.pcall('ZREM', KEYS[2], string.sub(KEYS[1], -32))
+  if KEYS[2] then
+    redis.pcall('ZREM', KEYS[2], string.sub(KEYS[1], -32))
+  end
   return false
 end
 local time = redis.call('TIME')

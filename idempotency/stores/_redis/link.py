@@ -12,8 +12,12 @@ from typing import Any
 import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 
 from idempotency._core.errors import NotSentError, StoreError
+
+OnConnect = Callable[[AbstractConnection], Awaitable[None]]
 
 _CONNECTIONS = 8
 _BATCH_BYTES = 256 * 1024
@@ -42,7 +46,7 @@ class Link:
     def __init__(
         self,
         make_connection: Callable[[], AbstractConnection],
-        on_connect: Callable[[AbstractConnection], Awaitable[None]],
+        on_connect: OnConnect | None,
         timeout: float,
     ) -> None:
         self._make_connection = make_connection
@@ -132,8 +136,11 @@ class Link:
                 if connection is None:
                     connection = self._make_connection()
                     connection.socket_timeout = None  # Ours covers the whole batch.
+                    connection.retry = Retry(NoBackoff(), 0)  # Retries would hide the cause behind a timeout.
+                    connection.health_check_interval = 0  # Its PING can take a reply of the handshake.
                     await connection.connect()  # type: ignore[no-untyped-call]
-                    await self._on_connect(connection)
+                    if self._on_connect is not None:
+                        await self._on_connect(connection)
                 await self._exchange(connection, batch)
         except BaseException as error:
             repeats = []
@@ -200,7 +207,7 @@ class Link:
         kind = StoreError if command.sent else NotSentError
         if isinstance(error, TimeoutError):
             return kind(f"Redis did not answer within {self._timeout} s")
-        return kind(f"Redis: {error or type(error).__name__}")
+        return kind(f"Redis: {str(error) or type(error).__name__}")
 
 
 async def _read(connection: AbstractConnection) -> Any:

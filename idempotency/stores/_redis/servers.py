@@ -1,142 +1,294 @@
-"""Which server a command goes to. redis-py knows the topology and makes the connections; a Link uses them."""
+"""Which server a command goes to.
+
+Connections are redis-py's, made with the client's settings. We ask for the topology over them ourselves: the
+client's own lookups belong to one event loop, and wait on a hung server for longer than a request can.
+"""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable
+import random
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.sentinel import SentinelConnectionPool
+from redis.crc import key_slot
 
 from idempotency._core.errors import NotSentError, StoreError
-from idempotency.stores._redis.link import Command, Link
+from idempotency.stores._redis.link import Command, Link, OnConnect
 
-OnConnect = Callable[[AbstractConnection], Awaitable[None]]
+Address = tuple[str, int]
+
+_SENTINEL_INTERVAL = 1
+
+
+def servers_of(client: Redis | RedisCluster, on_connect: OnConnect, timeout: float) -> "Servers":
+    if isinstance(client, RedisCluster):
+        return Cluster(client, on_connect, timeout)
+    if isinstance(client.connection_pool, SentinelConnectionPool):
+        return Sentinels(client.connection_pool, on_connect, timeout)
+    return Single(client, on_connect, timeout)
 
 
 class Single:
-    """One primary, named directly or found through Sentinel."""
-
-    def __init__(self, client: Redis, owned: bool, on_connect: OnConnect, timeout: float) -> None:
-        self._client = client
-        self._owned = owned
+    def __init__(self, client: Redis, on_connect: OnConnect, timeout: float) -> None:
         self._link = Link(client.connection_pool.make_connection, on_connect, timeout)
+        settings = client.connection_pool.connection_kwargs
+        self._name = settings.get("path") or _name((settings.get("host", "localhost"), settings.get("port", 6379)))
 
     def call(self, key: str, command: Command) -> Awaitable[Any]:
         return self._link.call(command)
 
-    async def primaries(self, deadline: float) -> list[Link]:
-        return [self._link]
+    async def primaries(self, deadline: float) -> dict[str, Link]:
+        return {self._name: self._link}
 
     async def reconnect(self) -> None:
         await self._link.drop_idle()
 
     async def close(self) -> None:
         await self._link.close()
-        sentinel = getattr(self._client.connection_pool, "sentinel_manager", None)
-        if self._owned and sentinel is not None:
-            for client in sentinel.sentinels:
-                await client.aclose()
 
 
-class Cluster:
-    def __init__(self, client: RedisCluster, owned: bool, on_connect: OnConnect, timeout: float) -> None:
-        self._client = client
-        self._owned = owned
+class _Discovered(ABC):
+    """Primaries that must be looked up. One lookup runs at a time, and outlives a caller that gives up on it."""
+
+    def __init__(self, on_connect: OnConnect, timeout: float) -> None:
         self._on_connect = on_connect
         self._timeout = timeout
-        self._links: dict[str, Link] = {}
-        self._by_tag: dict[str, Link] = {}
-        self._refreshing: asyncio.Task[Exception | None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._links: dict[Address, Link] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._lookup: asyncio.Task[str | None] | None = None
 
-    async def call(self, key: str, command: Command) -> Any:
-        link = self._by_tag.get(key.partition("}")[0]) or await self._locate(key, command)
-        while True:
-            try:
-                reply = await link.call(command)
-            except StoreError:
-                self._refresh()  # The node may have been replaced.
-                raise
-            # To redis-py a MovedError is a kind of AskError.
-            if not isinstance(reply, exceptions.AskError | exceptions.TryAgainError | exceptions.ClusterDownError):
-                return reply
-            if asyncio.get_running_loop().time() > command.deadline - self._timeout / 10:
-                return reply
-            command.asking = False
-            if isinstance(reply, exceptions.AskError) and (node := self._client.get_node(reply.host, reply.port)):
-                link = self._link_to(node)
-                if isinstance(reply, exceptions.MovedError):
-                    self._by_tag[key.partition("}")[0]] = link
-                    self._refresh()
-                else:
-                    command.asking = True
-                continue
-            if not isinstance(reply, exceptions.TryAgainError):
-                self._refresh()
-            await asyncio.sleep(min(0.05, self._timeout / 20))
-            link = await self._locate(key, command)
+    @abstractmethod
+    async def _look_up(self) -> str | None:
+        """Learn the topology, or return what went wrong."""
 
-    async def primaries(self, deadline: float) -> list[Link]:
-        await self._await_refresh(deadline, StoreError)
-        return [self._link_to(node) for node in self._client.get_primaries()]
+    @abstractmethod
+    def _connection_to(self, address: Address) -> AbstractConnection: ...
 
     async def reconnect(self) -> None:
         self._refresh()
 
     async def close(self) -> None:
-        if self._refreshing is not None:
-            self._refreshing.cancel()
-            await asyncio.wait([self._refreshing])
-        for link in list(self._links.values()):
-            await link.close()
-        if self._owned:
-            await self._client.aclose()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(link.close() for link in self._links.values()))
 
-    async def _locate(self, key: str, command: Command) -> Link:
-        failure = StoreError if command.sent else NotSentError
-        node = self._node_of(key)
-        if node is None:
-            await self._await_refresh(command.deadline, failure)
-            node = self._node_of(key)
-        if node is None:
-            raise failure("Redis Cluster has no node for this slot")
-        link = self._by_tag[key.partition("}")[0]] = self._link_to(node)
-        return link
+    def _link_to(self, address: Address) -> Link:
+        if address not in self._links:
+            self._links[address] = Link(lambda: self._connection_to(address), self._on_connect, self._timeout)
+        return self._links[address]
 
-    def _node_of(self, key: str) -> ClusterNode | None:
-        with contextlib.suppress(exceptions.SlotNotCoveredError):
-            return self._client.get_node_from_key(key)
-        return None
+    def _refresh(self) -> asyncio.Task[str | None]:
+        if self._lookup is None or self._lookup.done():
+            self._lookup = self._keep(self._loop.create_task(self._look_up()))
+        return self._lookup
 
-    def _link_to(self, node: ClusterNode) -> Link:
-        if node.name not in self._links:
-            self._links[node.name] = Link(
-                lambda: node.connection_class(**node.connection_kwargs), self._on_connect, self._timeout
-            )
-        return self._links[node.name]
-
-    def _refresh(self) -> asyncio.Task[Exception | None]:
-        if self._refreshing is None or self._refreshing.done():
-            self._refreshing = asyncio.create_task(self._read_topology())
-        return self._refreshing
-
-    async def _read_topology(self) -> Exception | None:
-        try:
-            if self._client.get_nodes() and self._client.get_default_node():
-                await self._client.nodes_manager.initialize()
-            else:
-                await self._client.initialize()
-        except Exception as error:
-            return error
-        self._by_tag.clear()
-        return None
-
-    async def _await_refresh(self, deadline: float, failure: type[StoreError]) -> None:
+    async def _refreshed(self, deadline: float, sent: bool = False) -> None:
         task = self._refresh()
-        await asyncio.wait([task], timeout=deadline - asyncio.get_running_loop().time())
-        if not task.done() or task.cancelled():
-            raise failure(f"Redis Cluster did not answer within {self._timeout} s")
-        if error := task.result():
-            raise failure(f"Redis Cluster: {error}")
+        await asyncio.wait([task], timeout=deadline - self._loop.time())
+        finished = task.done() and not task.cancelled()
+        if problem := task.result() if finished else f"Redis did not answer within {self._timeout} s":
+            raise (StoreError if sent else NotSentError)(problem)
+
+    def _ask(self, link: Link, *arguments: str) -> asyncio.Task[Any]:
+        """A task that gives the reply or the error."""
+
+        async def ask() -> Any:
+            try:
+                return await link.call(Command(arguments, self._loop.time() + self._timeout))
+            except StoreError as error:
+                return error
+
+        return self._keep(self._loop.create_task(ask()))
+
+    def _keep(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _has_time(self, command: Command) -> bool:
+        return self._loop.time() < command.deadline - self._timeout / 10
+
+
+class Sentinels(_Discovered):
+    def __init__(self, pool: SentinelConnectionPool, on_connect: OnConnect, timeout: float) -> None:
+        super().__init__(on_connect, timeout)
+        self._pool = pool
+        self._sentinels = [
+            Link(sentinel.connection_pool.make_connection, None, timeout)
+            for sentinel in pool.sentinel_manager.sentinels
+        ]
+        self._primary: Address | None = None
+        self._fresh_until = 0.0
+
+    async def call(self, key: str, command: Command) -> Any:
+        # A primary that was replaced while it still runs takes writes for some seconds more, and then loses them.
+        # So we ask again all the time, beside the requests, or before them if there has been a lull.
+        stale_for = self._loop.time() - self._fresh_until
+        if self._primary is None:
+            await self._refreshed(command.deadline, command.sent)
+        elif stale_for > _SENTINEL_INTERVAL:
+            await asyncio.wait([self._refresh()], timeout=self._timeout / 2)
+        elif stale_for > 0:
+            self._refresh()
+        assert self._primary is not None
+        address = self._primary
+        try:
+            return await self._link_to(address).call(command)
+        except StoreError:
+            await asyncio.wait([self._refresh()], timeout=command.deadline - self._loop.time())
+            if self._primary == address or not self._has_time(command):
+                raise
+        return await self._link_to(self._primary).call(command)
+
+    async def primaries(self, deadline: float) -> dict[str, Link]:
+        await self._refreshed(deadline)
+        assert self._primary is not None
+        return {_name(self._primary): self._link_to(self._primary)}
+
+    async def close(self) -> None:
+        await super().close()
+        await asyncio.gather(*(link.close() for link in self._sentinels))
+
+    async def _look_up(self) -> str | None:
+        """Go by the majority. Failing that, by those that answer soon."""
+        service = self._pool.service_name
+        waiting = {self._ask(link, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", service) for link in self._sentinels}
+        votes: Counter[Address] = Counter()
+        problem = f"no sentinel knows a service named {service!r}"
+        while waiting and max(votes.values(), default=0) <= len(self._sentinels) // 2:
+            patience = self._timeout / 8 if votes else None
+            done, waiting = await asyncio.wait(waiting, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            if not done:
+                break
+            for reply in (task.result() for task in done):
+                if isinstance(reply, list):
+                    host = getattr(self._pool.sentinel_manager, "_force_master_ip", None) or reply[0].decode()
+                    votes[host, int(reply[1])] += 1
+                elif reply is not None:
+                    problem = str(reply)
+        self._fresh_until = self._loop.time() + _SENTINEL_INTERVAL
+        if not votes:
+            return f"Redis Sentinel: {problem}"
+        self._primary = max(votes, key=lambda address: (votes[address], address == self._primary))
+        return None
+
+    def _connection_to(self, address: Address) -> AbstractConnection:
+        connection: Any = self._pool.make_connection()  # type: ignore[no-untyped-call]
+        connection.connection_pool = _Pinned(address)
+        return connection  # type: ignore[no-any-return]
+
+
+class _Pinned:
+    """What a SentinelManagedConnection asks of its pool."""
+
+    is_master = True
+    check_connection = False
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+
+    async def get_master_address(self) -> Address:
+        return self._address
+
+
+class Cluster(_Discovered):
+    def __init__(self, client: RedisCluster, on_connect: OnConnect, timeout: float) -> None:
+        super().__init__(on_connect, timeout)
+        self._manager = client.nodes_manager
+        self._seeds = {(node.host, int(node.port)) for node in self._manager.startup_nodes.values()}
+        self._nodes: set[Address] = set()
+        self._ranges: list[tuple[int, int, Address]] = []
+        self._by_tag: dict[str, Address] = {}
+
+    async def call(self, key: str, command: Command) -> Any:
+        address = self._by_tag.get(key.partition("}")[0]) or await self._locate(key, command)
+        while True:
+            try:
+                reply = await self._link_to(address).call(command)
+            except StoreError:
+                # The node may have been replaced.
+                await asyncio.wait([self._refresh()], timeout=command.deadline - self._loop.time())
+                if self._owner(key) in (None, address) or command.asking or not self._has_time(command):
+                    raise
+                address = await self._locate(key, command)
+                continue
+            # To redis-py a MovedError is a kind of AskError.
+            if not isinstance(reply, exceptions.AskError | exceptions.ClusterDownError) or not self._has_time(command):
+                return reply
+            command.asking = False
+            if isinstance(reply, exceptions.AskError):
+                address = self._address(reply.host, reply.port, address)
+                if isinstance(reply, exceptions.MovedError):
+                    self._by_tag[key.partition("}")[0]] = address
+                    self._refresh()
+                else:
+                    command.asking = True
+            else:
+                self._refresh()
+                await asyncio.sleep(min(0.1, self._timeout / 20))
+                address = await self._locate(key, command)
+
+    async def primaries(self, deadline: float) -> dict[str, Link]:
+        await self._refreshed(deadline)
+        return {_name(address): self._link_to(address) for _, _, address in self._ranges}
+
+    async def _locate(self, key: str, command: Command) -> Address:
+        if self._owner(key) is None:
+            await self._refreshed(command.deadline, command.sent)
+        if (address := self._owner(key)) is None:
+            raise (StoreError if command.sent else NotSentError)("Redis Cluster has no node for this slot")
+        self._by_tag[key.partition("}")[0]] = address
+        return address
+
+    def _owner(self, key: str) -> Address | None:
+        slot = key_slot(key.encode())
+        return next((address for first, last, address in self._ranges if first <= slot <= last), None)
+
+    async def _look_up(self) -> str | None:
+        """Ask one node, and one more whenever no answer comes soon."""
+        untried = list(self._seeds | self._nodes)
+        random.shuffle(untried)
+        asked: dict[asyncio.Task[Any], Address] = {}
+        problem: object = None
+        while untried or asked:
+            if untried:
+                address = untried.pop()
+                asked[self._ask(self._link_to(address), "CLUSTER", "SLOTS")] = address
+            patience = min(0.1, self._timeout / 20) if untried else None
+            done, _ = await asyncio.wait(asked, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                address, reply = asked.pop(task), task.result()
+                if isinstance(reply, list) and reply:
+                    self._ranges = [(entry[0], entry[1], next(self._holders(entry, address))) for entry in reply]
+                    self._nodes = {holder for entry in reply for holder in self._holders(entry, address)}
+                    self._by_tag.clear()
+                    return None
+                problem = reply or "no slots are assigned"
+        return f"Redis Cluster: {problem}"
+
+    def _holders(self, entry: list[Any], source: Address) -> Iterator[Address]:
+        """The primary of a range of slots, then its replicas."""
+        return (self._address((host or b"").decode(), port, source) for host, port, *_ in entry[2:])
+
+    def _address(self, host: str, port: int, source: Address) -> Address:
+        # A node leaves out the host when it is the one by which we reached it.
+        return self._manager.remap_host_port(host or source[0], int(port))
+
+    def _connection_to(self, address: Address) -> AbstractConnection:
+        node = ClusterNode(*address, **self._manager.connection_kwargs)
+        return node.connection_class(**node.connection_kwargs)
+
+
+Servers = Single | Sentinels | Cluster
+
+
+def _name(address: Address) -> str:
+    return f"{address[0]}:{address[1]}"

@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import heapq
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from datetime import timedelta
 from hashlib import sha1
 from importlib.resources import files
@@ -17,12 +17,13 @@ from idempotency._core.errors import NotSentError, StoreError
 from idempotency._core.policy import whole_number
 from idempotency.stores._base import VERSION_BYTES, Entry, Store, Write
 from idempotency.stores._redis.link import Command, Link
-from idempotency.stores._redis.servers import Cluster, Single
+from idempotency.stores._redis.servers import Servers, servers_of
 
 logger = logging.getLogger("idempotency")
 
 _SHARDS = [f"{shard:02x}" for shard in range(256)]
 _HEAD = VERSION_BYTES + 6
+_REFUSALS = (exceptions.OutOfMemoryError, exceptions.ReadOnlyError, exceptions.TryAgainError, exceptions.AskError)
 
 
 class _Script:
@@ -55,12 +56,12 @@ class RedisStore(Store):
             raise TypeError(f"client must be a redis.asyncio.Redis or RedisCluster, not {given}")
         super().__init__(prefix, timeout, encryption_keys)
         self._client = client
+        self._is_cluster = isinstance(client, RedisCluster)
         self._min_replicas = whole_number("min_replicas", min_replicas, least=0)
-        # Set when the store was made from a URL: each event loop then gets a client of its own.
-        self._factory: Callable[[], Redis | RedisCluster] | None = None
-        self._servers: dict[asyncio.AbstractEventLoop, Single | Cluster] = {}
+        self._servers: dict[asyncio.AbstractEventLoop, Servers] = {}
         self._closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None, None]] = {}
-        self._eviction_checked = False
+        self._eviction_checked: set[object] = set()
+        self._warn_of_eviction = True
 
     async def _create(self, name: str, write: Write) -> int | Entry:
         ttl, due = b"" if write.ttl is None else write.ttl, b"" if write.due is None else write.due
@@ -93,7 +94,7 @@ class RedisStore(Store):
 
     async def _scan(self) -> AsyncIterator[list[str]]:
         pattern = f"{self._prefix}:{{??}}:{'?' * 32}"
-        for link in await self._primaries():
+        for link in (await self._primaries()).values():
             cursor = None
             while cursor != b"0":
                 command = self._command("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
@@ -104,7 +105,7 @@ class RedisStore(Store):
         if closer := self._closers.get(asyncio.get_running_loop()):
             await closer.aclose()
 
-    async def _primaries(self) -> list[Link]:
+    async def _primaries(self) -> dict[str, Link]:
         return await (await self._here()).primaries(asyncio.get_running_loop().time() + self._timeout)
 
     def _command(self, *arguments: Any) -> Command:
@@ -120,20 +121,34 @@ class RedisStore(Store):
         if not isinstance(reply, exceptions.ResponseError):
             return reply
 
-        repeated = command.tries > 0
+        # A refusal changed nothing, but an earlier try whose reply was lost may have.
+        in_doubt = command.tries > 0
+
+        async def send(script: _Script, keys: tuple[str, ...], *arguments: Any, replicas: int = 0) -> Any:
+            nonlocal in_doubt
+            command = Command((b"EVAL", script.source, len(keys), *keys, *arguments), deadline, replicas)
+            command.sent = in_doubt
+            reply = await servers.call(key, command)
+            in_doubt = in_doubt or command.tries > 0
+            return reply
+
         if isinstance(reply, exceptions.ReadOnlyError):  # After a failover, the same address may lead elsewhere.
             await servers.reconnect()
         if isinstance(reply, exceptions.NoScriptError | exceptions.ReadOnlyError):
-            command = Command((b"EVAL", script.source, b"2", key, index, *arguments), deadline, replicas)
-            command.sent = repeated
-            reply = await servers.call(key, command)
-        if isinstance(reply, exceptions.OutOfMemoryError | exceptions.ReadOnlyError) and not (
-            repeated or command.tries
-        ):
-            raise NotSentError(f"Redis: {reply}")
+            reply = await send(script, (key, index), *arguments, replicas=replicas)
+        while isinstance(reply, exceptions.TryAgainError) and loop.time() < deadline - self._timeout / 5:
+            # While a slot moves, Redis refuses two keys unless one node has both. The record alone can be read.
+            if script is _GET or script is _CREATE:
+                found = await send(_GET, (key,))
+                if script is _GET or (isinstance(found, list) and not found[1].startswith(arguments[0])):
+                    return _checked(found)
+            await asyncio.sleep(min(0.02, self._timeout / 20))
+            reply = await send(script, (key, index), *arguments, replicas=replicas)
+        if isinstance(reply, _REFUSALS) and not in_doubt:
+            raise NotSentError(_explain(reply))
         return _checked(reply)
 
-    async def _here(self) -> Single | Cluster:
+    async def _here(self) -> Servers:
         """The connections of the running event loop."""
         loop = asyncio.get_running_loop()
         if loop not in self._servers:
@@ -141,11 +156,7 @@ class RedisStore(Store):
                 if other.is_closed():
                     self._servers.pop(other, None)
                     self._closers.pop(other, None)
-            client, owned = (self._factory(), True) if self._factory else (self._client, False)
-            if isinstance(client, RedisCluster):
-                self._servers[loop] = Cluster(client, owned, self._check_eviction, self._timeout)
-            else:
-                self._servers[loop] = Single(client, owned, self._check_eviction, self._timeout)
+            self._servers[loop] = servers_of(self._client, self._check_eviction, self._timeout)
             self._closers[loop] = self._close_with(loop)
             await anext(self._closers[loop])
         return self._servers[loop]
@@ -160,18 +171,20 @@ class RedisStore(Store):
                 await servers.close()
 
     async def _check_eviction(self, connection: AbstractConnection) -> None:
-        if self._eviction_checked:
+        server = getattr(connection, "host", None), getattr(connection, "port", None)
+        if server in self._eviction_checked or not self._warn_of_eviction:
             return
         with contextlib.suppress(exceptions.ResponseError):  # INFO may be denied.
             await connection.send_command("INFO", "memory")
             policy = parse_info(await connection.read_response(disable_decoding=True)).get("maxmemory_policy")
-            if policy not in (None, "noeviction") and not self._eviction_checked:
+            if policy not in (None, "noeviction") and self._warn_of_eviction:
+                self._warn_of_eviction = False
                 logger.warning(
                     "Redis may evict records (maxmemory-policy is %s), and a retry of an evicted operation runs "
                     "again. Set maxmemory-policy to noeviction.",
                     policy,
                 )
-        self._eviction_checked = True
+        self._eviction_checked.add(server)
 
 
 def parse_info(reply: bytes) -> dict[str, str]:
@@ -180,8 +193,16 @@ def parse_info(reply: bytes) -> dict[str, str]:
 
 def _checked(reply: Any) -> Any:
     if isinstance(reply, exceptions.ResponseError):
-        raise StoreError(f"Redis: {reply}")
+        raise StoreError(_explain(reply))
     return reply
+
+
+def _explain(error: exceptions.ResponseError) -> str:
+    if isinstance(error, exceptions.MovedError):
+        return "Redis keeps this record on another node of a Cluster. The store's URL must start with redis+cluster://"
+    if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+        return "Redis Cluster is still moving this record's slot"
+    return f"Redis: {error}"
 
 
 def _entry(now: int, value: bytes) -> Entry:

@@ -1,57 +1,72 @@
-"""From a URL to a redis-py client."""
+"""From a URL to a redis-py client, which never connects: it holds the settings."""
 
-from collections.abc import Callable
+import re
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
+from redis import exceptions
 from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import SSLConnection, parse_url
 
 SCHEMES = ("redis", "rediss", "unix", "redis+cluster", "rediss+cluster", "redis+sentinel", "rediss+sentinel")
 
+_FORMS = {
+    "unix": "/path/to/socket",
+    "": "user:password@host:port/db",
+    "cluster": "user:password@host:port,host:port",
+    "sentinel": "user:password@host:port,host:port/service/db",
+}
 
-def client_factory(scheme: str, rest: str) -> Callable[[], Redis | RedisCluster]:
+
+def client_for(scheme: str, rest: str) -> Redis | RedisCluster:
     transport, _, topology = scheme.partition("+")
     try:
-        if topology == "sentinel":
-            return _sentinel(transport, rest)
+        # A bare /, ? or # in a password ends the host early, and the password's start would be taken for an address.
+        if "#" in rest or (transport != "unix" and re.match(r"[^/?]*(/[^?]*|(/[^?]*)?\?[^=]*)@", rest)):
+            raise ValueError
         if topology == "cluster":
             return _cluster(transport, rest)
-        url = f"{transport}://{rest}"
-        parse_url(url)
-    except ValueError:
+        client = _sentinel(transport, rest) if topology else _single(transport, rest)
+        client.connection_pool.make_connection()  # type: ignore[no-untyped-call]  # Refuses unknown options.
+        return client
+    except (ValueError, TypeError, exceptions.RedisError, exceptions.RedisClusterException):
         # The parser's message can quote a piece of the password.
+        form = _FORMS["unix" if transport == "unix" else topology]
         raise ValueError(
-            f"store is not a valid {scheme}:// URL. Check its port and options, and percent-encode its password."
+            f"store is not a valid URL of the form {scheme}://{form}. "
+            "Check its parts and options, and percent-encode its password."
         ) from None
-    return lambda: Redis.from_url(url, protocol=2)
 
 
-def _cluster(transport: str, rest: str) -> Callable[[], RedisCluster]:
-    addresses, _, options = _split(transport, rest, 6379)
-    return lambda: RedisCluster(
-        startup_nodes=[ClusterNode(*address) for address in addresses], require_full_coverage=False, **options
-    )
+def _single(transport: str, rest: str) -> Redis:
+    url = f"{transport}://{rest}"
+    parts = urlsplit(url)
+    # redis-py takes a database that is no number for 0.
+    if not re.fullmatch(r".+" if transport == "unix" else r"/?[0-9]*/?", parts.path) or "," in (parts.hostname or ""):
+        raise ValueError
+    return Redis.from_url(url, protocol=2)
 
 
-def _sentinel(transport: str, rest: str) -> Callable[[], Redis]:
+def _cluster(transport: str, rest: str) -> RedisCluster:
+    addresses, path, options = _split(transport, rest, 6379)
+    if path.strip("/") not in ("", "0") or options.pop("db", 0):
+        raise ValueError
+    return RedisCluster(startup_nodes=[ClusterNode(*address) for address in addresses], **options)
+
+
+def _sentinel(transport: str, rest: str) -> Redis:
     addresses, path, options = _split(transport, rest, 26379)
     service, _, db = path.strip("/").partition("/")
     if not service:
-        raise ValueError("no service")
+        raise ValueError
     options["db"] = int(db or options.get("db", 0))
-    # A sentinel that hangs must leave time to ask the next.
-    own = {"protocol": 2, "socket_timeout": 0.5, "socket_connect_timeout": 0.5}
+    own: dict[str, Any] = {"protocol": 2}
     own |= {name: value for name, value in options.items() if name.startswith("ssl")}
     own |= {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
-
-    def factory() -> Redis:
-        sentinel: Any = Sentinel(addresses, sentinel_kwargs=own, **options)
-        client: Redis = sentinel.master_for(service)
-        return client
-
-    return factory
+    sentinel: Any = Sentinel(addresses, sentinel_kwargs=own, **options)
+    client: Redis = sentinel.master_for(unquote(service))
+    return client
 
 
 def _split(transport: str, rest: str, default_port: int) -> tuple[list[tuple[str, int]], str, dict[str, Any]]:
@@ -59,7 +74,7 @@ def _split(transport: str, rest: str, default_port: int) -> tuple[list[tuple[str
     url = urlsplit(f"{transport}://{rest.replace('[', '%5B').replace(']', '%5D')}")
     user, at, hosts = url.netloc.rpartition("@")
     hosts = hosts.replace("%5B", "[").replace("%5D", "]")
-    parsed = [urlsplit(f"//{host.strip()}") for host in hosts.split(",")]
+    parsed = [urlsplit(f"//{host.strip()}") for host in hosts.strip(", ").split(",")]
     addresses = [(host.hostname or "localhost", host.port or default_port) for host in parsed]
     options: dict[str, Any] = {"protocol": 2, **parse_url(f"{transport}://{user}{at}?{url.query}")}
     if options.pop("connection_class", None) is SSLConnection:
