@@ -47,21 +47,22 @@ async def apply(
     """A case that can't be changed is reported and passed over. A store that fails stops the rest."""
     changed = conflicts = 0
     console = Console(stderr=True)
-    # Lines that go to the terminal are drawn above the bar. Those that go to a pipe must stay there.
     progress = Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
-        redirect_stdout=Console().is_terminal,
+        disable=not console.is_interactive,
+        redirect_stdout=False,
+        redirect_stderr=False,
     )
     with progress:
         task = progress.add_task("Cases", total=len(chosen))
         for start in range(0, len(chosen), at_once):
             batch = chosen[start : start + at_once]
-            failure = None
-            for case, result in zip(batch, await asyncio.gather(*map(act, batch), return_exceptions=True), strict=True):
+            results, failure = await asyncio.gather(*map(act, batch), return_exceptions=True), None
+            progress.stop()  # Or the lines would land on the bar.
+            for case, result in zip(batch, results, strict=True):
                 if isinstance(result, Change):
                     changed += result.changed
                     report(shared, result, tell(result), dry_run)
@@ -76,6 +77,7 @@ async def apply(
             if failure is not None:
                 raise failure
             progress.advance(task, len(batch))
+            progress.start()
 
     summary = f"{changed:,} of {counted(len(chosen), 'case')} {'would be ' if dry_run else ''}{verb}"
     summary += f"; {conflicts:,} in conflict." if conflicts else "."

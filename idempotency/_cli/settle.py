@@ -104,7 +104,9 @@ async def reconcile(shared: Shared, function: str, key: str | None, dry_run: boo
     MODULE is imported from the working directory. KEY or filters narrow it down: use --route if the function
     knows only one route's target system. Exits with 1 if the function fails.
     """
-    ask, answered = _imported(function), set()
+    ask = _imported(function)
+    asked: set[str] = set()
+    answered: set[str] = set()
 
     @functools.wraps(ask)
     async def watched(operation: Operation) -> Done | NotDone | StillUnknown:
@@ -127,7 +129,6 @@ async def reconcile(shared: Shared, function: str, key: str | None, dry_run: boo
             "it happened. Confirmed." if case.settlements[-1].action == "confirm" else f"not done. Next: {case.next}."
         )
 
-    asked: set[str] = set()
     async with Cases(shared.open()) as cases:
         chosen = await bulk.select(cases, key, filters, everything=key is None)
         if key is None:
@@ -215,7 +216,7 @@ async def _settle(
 ) -> int:
     def tell(change: Change) -> str:
         if not change.changed:
-            return f"nothing to do: already {verb}" + (f" (it is {change.case.state})." if verb != "discarded" else ".")
+            return f"nothing to do: already {verb}." if change.case.settlements else _already(change.case)
         return f"{'would be ' if dry_run else ''}{verb}. {effect(change.case)}"
 
     async with Cases(shared.open()) as cases:

@@ -79,7 +79,8 @@ async def test_bulk_changes_only_what_matches(store, run):
     await shop.post("other", then="raise")
 
     command = "release --cause 'status 502' --reason outage"
-    assert "110 of 110 cases would be released" in (await run(f"{command} --dry-run")).stdout
+    dry = await run(f"{command} --dry-run")
+    assert (dry.stdout.splitlines()[110:], dry.stderr) == (["110 of 110 cases would be released."], "")
     assert [each["state"] for each in (await run(f"{command} --json")).objects] == ["failed"] * 110
     assert "nothing to do" in (await run(command)).stdout
     assert [each["key"] for each in (await run("cases --json")).objects] == ["other"]
