@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from starlette.types import ASGIApp
+
 from idempotency._core.errors import missing_extra
 from idempotency._core.policy import Policy
 from idempotency._engine.operation import Operation
-from idempotency._http.app_routes import Claimant
+from idempotency._http.app_routes import Claimant, layers
 from idempotency._http.exchange import NO_CALLER, Exchange
-from idempotency._http.middleware import EXCHANGE, SETTINGS
+from idempotency._http.middleware import EXCHANGE, SETTINGS, IdempotencyMiddleware
+from idempotency._http.openapi import describe
 from idempotency._http.rules import CLAIMANTS, SAFE_METHODS
 
 try:
@@ -18,7 +21,7 @@ try:
 except ImportError:
     raise missing_extra("fastapi") from None
 
-__all__ = ["Idempotent"]
+__all__ = ["Idempotent", "extend_openapi"]
 
 
 class Idempotent(Claimant):
@@ -66,3 +69,20 @@ class Idempotent(Claimant):
             # This only stops the handler. The middleware drops what the app makes of it, and sends the answer.
             raise HTTPException(exchange.answer.status_code, "Answered by IdempotencyMiddleware")
         return exchange.operation
+
+
+def extend_openapi(app: ASGIApp) -> None:
+    """Make `app.openapi()` show idempotency before any request, for a schema that is exported and not served.
+
+    Call it last, on the app that has the middleware or on the middleware that wraps the app.
+    """
+    *wrappers, inner = layers(app)
+    found = [each for each in wrappers if isinstance(each, IdempotencyMiddleware)]
+    for cls, args, options in getattr(inner, "user_middleware", ()):
+        if isinstance(cls, type) and issubclass(cls, IdempotencyMiddleware):
+            # Building the app's own stack would forbid further add_middleware calls. This one never connects.
+            found.append(cls(inner, *args, **options))
+    if not found:
+        raise RuntimeError("extend_openapi needs the middleware: app.add_middleware(IdempotencyMiddleware, store=...)")
+    for middleware in found:
+        describe(inner, middleware._settings)

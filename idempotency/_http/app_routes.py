@@ -59,7 +59,8 @@ class AppRoute:
         self.declares_claimants = bool(self._claimants)
         self.inner: AppRoutes | None = None
         if self.is_mount:
-            router = router_of(getattr(original, "_base_app", None) or original.app)
+            *_, self.app = layers(getattr(original, "_base_app", None) or original.app)
+            router = router_of(self.app)
             self.inner = AppRoutes(router, self.template) if router else None
 
     @property
@@ -83,9 +84,9 @@ class AppRoutes:
         self._count = len(router.routes)
         # FastAPI keeps included routers nested, and has a function that lists their routes.
         flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-        self._routes = [AppRoute(route, prefix) for route in flatten(router.routes) if _serves_http(route)]
+        self.direct = [AppRoute(route, prefix) for route in flatten(router.routes) if _serves_http(route)]
         self._index: PathIndex[AppRoute] = PathIndex()
-        for route in self._routes:
+        for route in self.direct:
             self._index.add(route.path + "/{rest:path}" if route.is_mount or not route.path else route.path, route)
 
     @property
@@ -100,7 +101,7 @@ class AppRoutes:
         return None
 
     def __iter__(self) -> Iterator[AppRoute]:
-        for route in self._routes:
+        for route in self.direct:
             yield from route.inner or (route,)
 
 

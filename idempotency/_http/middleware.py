@@ -15,6 +15,7 @@ from idempotency._engine.reporter import Hook
 from idempotency._http.app_routes import layers, router_of
 from idempotency._http.exchange import Exchange
 from idempotency._http.headers import TICKET
+from idempotency._http.openapi import describe
 from idempotency._http.problems import problem_response
 from idempotency._http.rules import Rules
 from idempotency._http.settings import Caller, Settings
@@ -115,10 +116,7 @@ class IdempotencyMiddleware:
             )
         if unmatched := self._rules.unmatched():
             reporter.once("These `routes` patterns match no route of the app: %s", ", ".join(map(repr, unmatched)))
-        if hasattr(owner, "openapi_schema") and hasattr(owner, "dependency_overrides"):
-            from idempotency._http.openapi import describe
-
-            describe(owner, self._settings)
+        describe(owner, self._settings)
 
     def _closing(self, send: Send) -> Send:
         async def close_first(message: Message) -> None:
