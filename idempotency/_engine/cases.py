@@ -306,7 +306,7 @@ class Cases:
     async def _entries(self, names: Sequence[str]) -> AsyncIterator[tuple[str, Entry]]:
         for start in range(0, len(names), _BATCH):
             batch = names[start : start + _BATCH]
-            for name, entry in zip(batch, await asyncio.gather(*map(self._store._get, batch)), strict=True):
+            for name, entry in zip(batch, await self._store._get_many(batch), strict=True):
                 if entry is not None:
                     yield name, entry
 

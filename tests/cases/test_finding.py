@@ -126,8 +126,8 @@ async def test_status_and_list_never_read_settled_records(store, cases, monkeypa
     shop = Shop(store)
     await asyncio.gather(*(shop.post(f"k{number}") for number in range(20)))
     await shop.post(then="raise")
-    read, get = [], store._get
-    monkeypatch.setattr(store, "_get", lambda name: read.append(name) or get(name))
+    read, get = [], store._get_many
+    monkeypatch.setattr(store, "_get_many", lambda names: read.extend(names) or get(names))
     monkeypatch.setattr(store, "_scan", None)
 
     await cases.status()
