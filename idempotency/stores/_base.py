@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
@@ -67,6 +68,9 @@ class Store(ABC):
 
     @abstractmethod
     async def _get(self, name: str) -> Entry | None: ...
+
+    async def _get_many(self, names: Sequence[str]) -> list[Entry | None]:
+        return await asyncio.gather(*map(self._get, names))
 
     @abstractmethod
     async def _due(self, limit: int | None = None) -> list[str]:

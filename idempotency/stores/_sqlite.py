@@ -79,6 +79,9 @@ class SQLiteStore(Store):
     async def _get(self, name: str) -> Entry | None:
         return await self._file.run(lambda db, now: self._read(db, now, name))
 
+    async def _get_many(self, names: Sequence[str]) -> list[Entry | None]:
+        return await self._file.run(lambda db, now: [self._read(db, now, name) for name in names])
+
     async def _due(self, limit: int | None = None) -> list[str]:
         query = """SELECT name FROM idempotency_records INDEXED BY idempotency_due
         WHERE prefix = ? AND due IS NOT NULL ORDER BY due, name LIMIT ?"""

@@ -162,7 +162,7 @@ class Cluster(_Topology):
         return replica
 
 
-class _Sentinel(RedisServer):
+class SentinelServer(RedisServer):
     def __init__(self, directory, settings):
         self._file = directory / "sentinel.conf"
         self._file.write_text(settings)
@@ -199,7 +199,7 @@ class SentinelSet(_Topology):
             f"sentinel failover-timeout {self.service} 3000\n"
         )
         self.sentinels = [
-            self._stack.enter_context(_Sentinel(self._new_directory(), f'dir "{self._directory}"\n{settings}'))
+            self._stack.enter_context(SentinelServer(self._new_directory(), f'dir "{self._directory}"\n{settings}'))
             for _ in range(self._sentinels)
         ]
         wait_until(lambda: all(self._knows_all(sentinel) for sentinel in self.sentinels))

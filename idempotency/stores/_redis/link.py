@@ -70,7 +70,7 @@ class Link:
                     await connection.send_packed_command(command.packed, check_health=False)
                     reply = await _read(connection)
             except BaseException as error:
-                await connection.disconnect(nowait=True)
+                await _drop(connection)
                 if not isinstance(error, Exception):
                     raise
                 await self.drop_idle()
@@ -78,7 +78,7 @@ class Link:
                     raise self._failure(command, error) from None
             else:
                 if self._closed:
-                    await connection.disconnect(nowait=True)
+                    await _drop(connection)
                 else:
                     self._idle.append(connection)
                 return reply
@@ -95,13 +95,14 @@ class Link:
         """What broke one connection, such as a restart or a failover, has usually broken the rest."""
         idle, self._idle = self._idle, []
         for connection in idle:
-            await connection.disconnect(nowait=True)
+            await _drop(connection)
 
     async def close(self) -> None:
         self._closed = True
         if self._senders:
             await asyncio.wait(self._senders)
         await self.drop_idle()
+        await asyncio.sleep(0)  # Sockets close on the next tick.
 
     def _start_sender(self) -> None:
         if len(self._senders) < _CONNECTIONS:
@@ -153,7 +154,7 @@ class Link:
                     command.reply.set_exception(self._failure(command, error))
             self._queue[:0] = repeats
             if connection is not None:
-                await connection.disconnect(nowait=True)
+                await _drop(connection)
             await self.drop_idle()
             if not isinstance(error, Exception):
                 raise
@@ -210,8 +211,15 @@ class Link:
         return kind(f"Redis: {str(error) or type(error).__name__}")
 
 
+async def _drop(connection: AbstractConnection) -> None:
+    # A polite close lingers: for TLS's farewell, which may outlast the loop, or to deliver what we have given up on.
+    if connection._writer is not None:
+        connection._writer.transport.abort()
+    await connection.disconnect(nowait=True)
+
+
 async def _read(connection: AbstractConnection) -> Any:
     try:
-        return await connection.read_response(disable_decoding=True)
+        return await connection.read_response(disable_decoding=True, disconnect_on_error=False)
     except exceptions.ResponseError as error:
         return error.with_traceback(None)

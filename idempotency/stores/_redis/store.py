@@ -75,7 +75,7 @@ class RedisStore(Store):
         return written
 
     async def _delete(self, name: str, version: bytes) -> bool:
-        return bool(await self._run(_DELETE, name, (version,)))
+        return bool(await self._run(_DELETE, name, (version,), self._min_replicas))
 
     async def _get(self, name: str) -> Entry | None:
         reply = await self._run(_GET, name, ())
