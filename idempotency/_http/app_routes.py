@@ -59,7 +59,7 @@ class AppRoute:
         self.declares_claimants = bool(self._claimants)
         self.inner: AppRoutes | None = None
         if self.is_mount:
-            *_, self.app = layers(getattr(original, "_base_app", None) or original.app)
+            *_, self.app = layers(getattr(route, "_base_app", None) or route.app)
             router = router_of(self.app)
             self.inner = AppRoutes(router, self.template) if router else None
 
