@@ -39,9 +39,10 @@ class Waiting:
         pause = 0.01
         task = asyncio.current_task()
         with contextlib.suppress(StoreError, UnreadableError):
-            # Python 3.11 can swallow a cancellation inside redis-py, so ask whether anybody still waits.
-            while task in self._waiters:
+            while True:
                 await asyncio.sleep(pause := min(1.5 * pause, _SLOWEST_POLL))
                 record = await self._engine.read(name)
-                if record is None or record.state != "running":
+                # Python 3.11 can swallow a cancellation inside redis-py, so ask whether anybody still waits.
+                # Not before the first sleep: an eager task starts before its waiter is counted.
+                if record is None or record.state != "running" or task not in self._waiters:
                     return
