@@ -17,7 +17,11 @@ class Cipher:
     def __init__(self, keys: Sequence[str | bytes]) -> None:
         if not isinstance(keys, list | tuple) or not all(isinstance(key, str | bytes) for key in keys):
             raise TypeError("encryption_keys must be a list of keys, the newest first")
-        secrets = [key.strip().encode() if isinstance(key, str) else key for key in keys]
+        secrets = [key.encode() if isinstance(key, str) else key for key in keys]
+        # Text read from a file ends in a line break, and must be the same key as in the environment. Raw bytes stay.
+        secrets = [secret.strip() if secret.isascii() else secret for secret in secrets]
+        if any(secret.isascii() and b"," in secret for secret in secrets):
+            raise ValueError("encryption_keys must not contain commas: split the text into a list of keys")
         if any(len(secret) < 32 for secret in secrets):
             raise ValueError("encryption_keys must be random and 32 characters or more: try `openssl rand -base64 32`")
         self._secrets = {hmac.digest(secret, b"key id", "sha256")[:4]: secret for secret in secrets}
