@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from idempotency import Cases
+from idempotency._core.errors import StoreError
 from tests.stores.tools import Shop, clients, name, refused, replays, run_cli, write
 from tests.support.asgi import eventually
 from tests.support.topologies import Cluster, SentinelSet, call, follows
@@ -94,9 +95,20 @@ async def test_hung_sentinel_is_passed_over(sentinels):
     sentinels.sentinels[0].freeze()
     try:
         async with Shop(sentinels.url, timeout=2) as shop:
-            assert (await shop.pay("k")).status_code == 201
+            assert (await shop.pay_all(["k"]))[0][0] == 201
     finally:
         sentinels.sentinels[0].resume()
+
+
+async def test_known_primary_serves_on_without_any_sentinel(tmp_path):
+    with SentinelSet(tmp_path, replicas=0, sentinels=1, down_after=600_000) as group:
+        async with Shop(group.url) as shop:
+            paid = await shop.pay("paid")
+            group.sentinels[0].kill()
+            with pytest.raises(StoreError, match="Sentinel"):
+                await shop.store._primaries()
+            assert replays(await shop.pay("paid"), paid)
+            assert (await shop.pay("new")).status_code == 201
 
 
 async def test_closing_leaves_no_connection_to_any_node(cluster):

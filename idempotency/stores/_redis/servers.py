@@ -127,6 +127,7 @@ class Sentinels(_Discovered):
         ]
         self._primary: Address | None = None
         self._fresh_until = 0.0
+        self._answering = True
 
     async def call(self, key: str, command: Command) -> Any:
         # A primary that was replaced while it still runs takes writes for some seconds more, and then loses them.
@@ -134,7 +135,7 @@ class Sentinels(_Discovered):
         stale_for = self._loop.time() - self._fresh_until
         if self._primary is None:
             await self._refreshed(command.deadline, command.sent)
-        elif stale_for > _SENTINEL_INTERVAL:
+        elif stale_for > _SENTINEL_INTERVAL and self._answering:
             await asyncio.wait([self._refresh()], timeout=self._timeout / 2)
         elif stale_for > 0:
             self._refresh()
@@ -175,6 +176,7 @@ class Sentinels(_Discovered):
                 elif reply is not None:
                     problem = str(reply)
         self._fresh_until = self._loop.time() + _SENTINEL_INTERVAL
+        self._answering = bool(votes)
         if not votes:
             return f"Redis Sentinel: {problem}"
         self._primary = max(votes, key=lambda address: (votes[address], address == self._primary))
