@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from chaos.faults import Faults
 from chaos.ledger import Ledger
 from chaos.network import Relay
 from chaos.workers import Worker
-from idempotency import Cases, open_store
+from idempotency import Cases, ConflictError, NotFoundError, open_store
 from tests.support.servers import RedisServer
 
 FAULTS_AT_ONCE = 2
@@ -95,15 +96,14 @@ async def run(options, directory):
         result.causes.update(f"{case.state} ({case.cause})" for case in opened)
         await retry(clients, evidence.keys, evidence.audit, options)
 
-        effects = ledger.effects()
-        for case in [case async for case in cases.list()]:
-            if receipts := effects.get(case.key):
-                await cases.confirm(case, evidence=receipts[0], response=Response(receipts[0], 201), by="chaos")
-            else:
-                await cases.release(case, reason="not in the ledger", by="chaos")
-            result.settled["confirmed" if receipts else "released"] += 1
         evidence.final = dict(evidence.audit)
-        await retry(clients, [key for key in evidence.keys if not evidence.audit[key]], evidence.final, options)
+        # On a starved machine, a store timeout can open a new case even now.
+        for _ in range(3):
+            await settle(cases, ledger, result.settled)
+            await retry(clients, [key for key in evidence.keys if not evidence.final[key]], evidence.final, options)
+            if all(evidence.final.values()):
+                break
+            await come_to_rest(options, cases)
         evidence.final_effects = ledger.effects()
     result.seconds = time.monotonic() - began
     return result
@@ -122,6 +122,8 @@ async def load(options, clients, faults):
             if number in due:
                 await room.acquire()
                 group.create_task(faults.inject(*due[number])).add_done_callback(lambda _: room.release())
+        if number and number % 10_000 == 0:
+            print(f"{number:,} operations, {faults.done.total()} faults", file=sys.stderr)
         await clients.start_operation(str(number))
 
     async with asyncio.TaskGroup() as group:
@@ -134,6 +136,18 @@ async def come_to_rest(options, cases):
     async with asyncio.timeout(60):
         while (await cases.status()).counts["running"]:
             await asyncio.sleep(options.lease / 5)
+
+
+async def settle(cases, ledger, counts):
+    opened = [case async for case in cases.list()]
+    effects = ledger.effects()
+    for case in opened:
+        with contextlib.suppress(ConflictError, NotFoundError):  # Its own worker got there first.
+            if receipts := effects.get(case.key):
+                await cases.confirm(case, evidence=receipts[0], response=Response(receipts[0], 201), by="chaos")
+            else:
+                await cases.release(case, reason="not in the ledger", by="chaos")
+            counts["confirmed" if receipts else "released"] += 1
 
 
 async def retry(clients, keys, receipts, options):

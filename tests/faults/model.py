@@ -305,12 +305,13 @@ class Model:
             record = await self.record(truth)
             self.seen[f"ends {record and record.state}"] += 1
             self.require(not record or record.state != "running", "hidden doubt: a record runs for ever")
-            if self.on_unknown != "hold" or truth.judged:
-                continue
             calm = [each for each in truth.requests if each.wire.alive and not each.broke]
-            if any(each.acknowledged for each in calm):
+            undisturbed = self.on_unknown == "hold" and not truth.judged
+            # An honest verdict can overrule a refusal, but not an effect.
+            firm = calm if undisturbed else [] if self.on_unknown == "rerun" else set(calm) & set(truth.effects)
+            if any(each.acknowledged for each in firm):
                 self.require(truth.settled, "lost result: its worker lives, and has not stored it")
-            if len(calm) == len(truth.requests) and all(each.harmless for each in calm if each.ran):
+            if undisturbed and len(calm) == len(truth.requests) and all(each.harmless for each in calm if each.ran):
                 false_case = truth.name in cases and record.doubt
                 self.require(truth.haunted or not false_case, "false case: nothing ran that could have taken effect")
 
