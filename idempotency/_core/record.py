@@ -19,7 +19,7 @@ OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 FORMAT = b"\x01"
 
 
-class Terms(Struct, array_like=True, frozen=True):
+class Terms(Struct, array_like=True, frozen=True, gc=False):
     """The part of a policy that a record carries, so that tools without the app apply the same rules."""
 
     lease: int = 30_000
@@ -34,14 +34,14 @@ class Terms(Struct, array_like=True, frozen=True):
 DEFAULT_TERMS = Terms()
 
 
-class StoredResponse(Struct, array_like=True, frozen=True):
+class StoredResponse(Struct, array_like=True, frozen=True, gc=False):
     status: int
     headers: Headers
     body: bytes | None
     deflated: bool = False
 
 
-class KeptRequest(Struct, array_like=True, frozen=True):
+class KeptRequest(Struct, array_like=True, frozen=True, gc=False):
     target: bytes
     headers: Headers
     body: bytes
@@ -52,7 +52,7 @@ class KeptRequest(Struct, array_like=True, frozen=True):
         return sorted(name for name in self.withheld if name.startswith("?"))
 
 
-class Attempt(Struct, array_like=True, frozen=True):
+class Attempt(Struct, array_like=True, frozen=True, gc=False):
     started: int
     ended: int
     outcome: Outcome
@@ -60,14 +60,14 @@ class Attempt(Struct, array_like=True, frozen=True):
     trace_id: str
 
 
-class Settlement(Struct, array_like=True, frozen=True):
+class Settlement(Struct, array_like=True, frozen=True, gc=False):
     action: Literal["confirm", "release", "discard"]
     by: str
     reason: str
     at: int
 
 
-class Record(Struct, omit_defaults=True, frozen=True):
+class Record(Struct, omit_defaults=True, frozen=True, gc=False):
     state: State = field(name="s")
     key: str = field(name="k")
     fingerprint: bytes = field(name="f")

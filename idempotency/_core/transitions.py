@@ -39,7 +39,7 @@ Decision = Literal[
 ]
 
 
-class Ending(Struct, frozen=True):
+class Ending(Struct, frozen=True, gc=False):
     """How an attempt ended. `bare_conflict` marks a 409 that nobody gave an outcome."""
 
     outcome: Outcome

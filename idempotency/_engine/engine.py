@@ -5,6 +5,7 @@ import os
 import time
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from idempotency._core import transitions
 from idempotency._core.errors import NotSentError, StoreError, UnreadableError
@@ -14,10 +15,10 @@ from idempotency._engine.keeper import Keeper
 from idempotency._engine.lease import ROUNDS, Lease
 from idempotency._engine.records import from_entry, to_write
 from idempotency._engine.reporter import Reporter
-from idempotency.stores._base import Entry, Store
+from idempotency.stores._base import VERSION_BYTES, Entry, Store
 
 
-class Answer(Struct, frozen=True):
+class Answer(Struct, frozen=True, gc=False):
     """`lease` comes with "run" and "check". `unprotected` says that the store failed and we run all the same."""
 
     decision: Decision
@@ -27,7 +28,7 @@ class Answer(Struct, frozen=True):
 
 
 def new_owner() -> bytes:
-    return os.urandom(8)
+    return os.urandom(VERSION_BYTES)
 
 
 class Engine:
@@ -52,7 +53,7 @@ class Engine:
     async def claim(self, name: str, claim: Record, *, can_check: bool = False, or_run: bool = False) -> Answer:
         """Start an attempt, or say why not. Raises StoreError or UnreadableError, and then nothing may run."""
         for _ in range(ROUNDS):
-            write = to_write(self.store, name, claim, 0)
+            write = to_write(self.store, name, claim, 0, claim.owner)
             try:
                 entry = await self.store._create(name, write)
             except BaseException as error:
@@ -69,7 +70,11 @@ class Engine:
                 lease.hold()
                 return Answer("run", claim, lease)
             or_run = False  # There is a record, so we know better than to run blind.
-            if answer := await self._arrive(name, claim, entry, can_check):
+            record = from_entry(self.store, name, entry)
+            decision, _ = transitions.arrive(record, claim, entry.now, can_check=can_check)
+            if decision == "replay":
+                return Answer(decision, record)
+            if answer := await self._arrive(name, claim, entry, record, can_check):
                 return answer
         raise StoreError("the record keeps changing")
 
@@ -106,9 +111,8 @@ class Engine:
         entry = await self.store._get(name)
         return from_entry(self.store, name, entry) if entry else None
 
-    async def _arrive(self, name: str, claim: Record, entry: Entry, can_check: bool) -> Answer | None:
+    async def _arrive(self, name: str, claim: Record, entry: Entry, record: Record, can_check: bool) -> Answer | None:
         """None means that the record changed under us."""
-        record = from_entry(self.store, name, entry)
         unsaved = self.keeper().unsaved.get(record.owner)
         if unsaved is not None and record.state in ("running", "unknown") and await unsaved.flush():
             fresh = await self.store._get(name)
@@ -150,7 +154,10 @@ class Engine:
                 return
 
     def _lease(self, name: str, running: Record, before: Record | None, version: bytes, now: int) -> Lease:
-        return Lease(self.store, self.reporter, self.keeper(), name, running, before, version, now)
+        keeper = self.keeper()
+        if not running.created:
+            running = replace(running, created=now, started=now)
+        return Lease(self.store, self.reporter, keeper, name, running, before, version, now - keeper.loop.time() * 1000)
 
 
 def _first_to_see_crash(record: Record) -> bool:

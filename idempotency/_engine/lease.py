@@ -6,9 +6,8 @@ Renewals, notes and results all go through it, so a lost reply to any of them is
 
 import asyncio
 import math
-from collections.abc import Callable
-from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from idempotency._core import transitions
@@ -18,7 +17,7 @@ from idempotency._core.transitions import Ending
 from idempotency._engine.keeper import Keeper
 from idempotency._engine.records import from_entry, to_write
 from idempotency._engine.reporter import Reporter
-from idempotency.stores._base import Store
+from idempotency.stores._base import VERSION_BYTES, Store
 
 ROUNDS = 30
 _RETRY_AT_MOST = 0.5
@@ -26,38 +25,28 @@ _RECHECKS = (0.2, 0.8, 2.0, 4.0)
 _BACKLOG = 10_000
 
 
-class Lease:
-    # Set only on the rare paths.
-    _result: Callable[[int], Record | None] | None = None
+class Lease(Struct, eq=False):
+    _store: Store
+    _reporter: Reporter
+    _keeper: Keeper
+    name: str
+    running: Record
+    before: Record | None
+    _version: bytes | None
+    _offset: float  # From the event loop's clock to the store's, in milliseconds.
+
+    renew_at: float = math.inf
+    lost: bool = False
+    _result: Ending | Record | None = None
+    _writes: int = 0
+    _saving: bool = False
+    _turn: asyncio.Event | None = None
     _seen: Record | None = None
     _unanswered: tuple[bytes, ...] = ()
     _announced: str | None = None
-    _harmless = False
-    _withdrawn = False
-    _overdue = False
-    lost = False
-    renew_at = math.inf
-
-    def __init__(
-        self,
-        store: Store,
-        reporter: Reporter,
-        keeper: Keeper,
-        name: str,
-        running: Record,
-        before: Record | None,
-        version: bytes,
-        now: int,
-    ) -> None:
-        self._store = store
-        self._reporter = reporter
-        self._keeper = keeper
-        self.name = name
-        self.running = running if running.created else replace(running, created=now, started=now)
-        self.before = before
-        self._version: bytes | None = version
-        self._offset = now - keeper.loop.time() * 1000
-        self._lock = asyncio.Lock()
+    _harmless: bool = False
+    _withdrawn: bool = False
+    _overdue: bool = False
 
     def now(self) -> int:
         """The store's clock, carried forward from its last reading."""
@@ -66,10 +55,9 @@ class Lease:
     def hold(self, share: float = 1 / 3) -> None:
         """Renew once this share of the lease has passed, or when the attempt becomes overdue."""
         terms = self.running.terms
-        delay = terms.lease * share
-        if not self._overdue:
-            delay = min(delay, self.running.started + terms.overdue_after - self.now() + 10)
-        self.renew_at = self._keeper.loop.time() + delay / 1000
+        renew_at = self._keeper.loop.time() + terms.lease * share / 1000
+        overdue_at = (self.running.started + terms.overdue_after + 10 - self._offset) / 1000
+        self.renew_at = renew_at if self._overdue or renew_at < overdue_at else overdue_at
         self._keeper.hold(self)
 
     async def renew(self) -> None:
@@ -97,12 +85,9 @@ class Lease:
         if not ours:
             raise ConflictError(f"Operation {self.name} was taken over or settled, so the note was not stored.")
 
-    def end(self, ending: Ending) -> None:
-        """Decide the result. A later ending replaces an earlier one. Follow it with `save` or `save_later`."""
-        self._harmless = ending.outcome in ("rejected", "failed")
-        self.end_with(partial(self._ended, ending))
-
-    def end_with(self, result: Callable[[int], Record | None]) -> None:
+    def end(self, result: Ending | Record) -> None:
+        """Decide the result. A later one replaces an earlier one. Follow it with `save` or `save_later`."""
+        self._harmless = isinstance(result, Ending) and result.outcome in ("rejected", "failed")
         self._result = result
         self._keeper.held.discard(self)
 
@@ -156,38 +141,44 @@ class Lease:
         finally:
             del self._keeper.unsaved[self.running.owner]
 
-    def _ended(self, ending: Ending, now: int) -> Record | None:
-        return transitions.end(self.running, self.before, ending, now)
-
     async def _save(self) -> bool:
-        async with self._lock:
+        while self._saving:  # A lock, made only when a renewal or a note is in the way.
+            self._turn = self._turn or asyncio.Event()
+            await self._turn.wait()
+        self._saving = True
+        try:
             for _ in range(ROUNDS):
-                now = self.now()
-                record = self.running if self._result is None else self._result(now)
-                if record is not None and self._seen is not None:
-                    record = transitions.merge(record, self._seen)
-                if await self._write(record, now):
-                    if record is not None and record.opened:
-                        self._announce(record)
+                now, result = self.now(), self._result
+                record = (
+                    transitions.end(self.running, self.before, result, now)
+                    if isinstance(result, Ending)
+                    else result or self.running
+                )
+                if await (self._remove() if record is None else self._write(record, now)):
                     return True
                 if not await self._look():
-                    self.lost = True
-                    harmless = self._result is None or self._harmless or self.running.checking
-                    if not harmless and self._announced != "conflict":
-                        self._announced = "conflict"
-                        cause = f"its result, {record and record.state}, was refused"
-                        self._reporter.case("conflict", self.name, record or self.running, cause)
+                    self._lose(record)
                     return False
-        raise StoreError("the record keeps changing")
+            raise StoreError("the record keeps changing")
+        finally:
+            self._saving = False
+            if self._turn is not None:
+                self._turn.set()
+                self._turn = None
 
-    async def _write(self, record: Record | None, now: int) -> bool:
-        if record is None:
-            if self._version is not None and not await self._store._delete(self.name, self._version):
-                return False
-            self._version = None
-            return True
+    async def _remove(self) -> bool:
+        if self._version is not None and not await self._store._delete(self.name, self._version):
+            return False
+        self._version = None
+        return True
 
-        write = to_write(self._store, self.name, record, now)
+    async def _write(self, record: Record, now: int) -> bool:
+        if self._seen is not None:
+            record = transitions.merge(record, self._seen)
+        # Counting on from our random name gives versions that nobody else has, without a system call.
+        self._writes += 1
+        version = (int.from_bytes(self.running.owner) ^ self._writes).to_bytes(VERSION_BYTES)
+        write = to_write(self._store, self.name, record, now, version)
         written: object
         try:
             if self._version is None:  # Lost by the store, or removed by our own earlier result.
@@ -195,13 +186,21 @@ class Lease:
             else:
                 written = await self._store._replace(self.name, self._version, write)
         except BaseException:
-            self._unanswered = (*self._unanswered[-ROUNDS:], write.version)
+            self._unanswered = (*self._unanswered[-ROUNDS:], version)
             raise
         if not isinstance(written, int):
             return False
-        self._version = write.version
-        self._offset = written - self._keeper.loop.time() * 1000
+        self._version = version
+        if record.opened:
+            self._announce(record)
         return True
+
+    def _lose(self, refused: Record | None) -> None:
+        self.lost = True
+        harmless = self._result is None or self._harmless or self.running.checking
+        if refused is not None and not harmless and self._announced != "conflict":
+            self._announced = "conflict"
+            self._reporter.case("conflict", self.name, refused, f"its result, {refused.state}, was refused")
 
     async def _look(self) -> bool:
         """Read the record again. False if it belongs to somebody else."""

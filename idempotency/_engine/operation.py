@@ -26,6 +26,8 @@ MAX_REASON = 2000
 class Operation:
     """One keyed request, through all its attempts. Get it from `operation(request)`."""
 
+    __slots__ = ("_lease",)
+
     def __init__(self, _lease: Lease, /) -> None:
         self._lease = _lease
 
@@ -128,7 +130,7 @@ async def reconcile(lease: Lease, function: Reconcile, reporter: Reporter, *, fo
     if verdict is None and for_retry:
         before = transitions.turned_away(before)
     record = transitions.end_check(lease.running, before, verdict, response)
-    lease.end_with(lambda now: record)
+    lease.end(record)
     if not await lease.save() or verdict is None:
         return False
     reporter.case("reconciled", lease.name, record, verdict.action)

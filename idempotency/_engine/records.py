@@ -11,12 +11,14 @@ from idempotency.stores._base import KEEP, VERSION_BYTES, Entry, Store, Write
 _ENCRYPTED = b"\x02"
 
 
-def to_write(store: Store, name: str, record: Record, now: int, *, keep_ttl: bool = False) -> Write:
+def to_write(
+    store: Store, name: str, record: Record, now: int, version: bytes = b"", *, keep_ttl: bool = False
+) -> Write:
     data = format_.encode(record)
     if store._cipher is not None:
         data = _ENCRYPTED + store._cipher.seal(name, data)
     ttl, due = transitions.lifetime(record, now)
-    return Write(os.urandom(VERSION_BYTES), data, KEEP if keep_ttl else ttl, due)
+    return Write(version or os.urandom(VERSION_BYTES), data, KEEP if keep_ttl else ttl, due)
 
 
 def from_entry(store: Store, name: str, entry: Entry) -> Record:

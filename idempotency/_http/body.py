@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
+from msgspec import Struct
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
@@ -14,21 +15,19 @@ from idempotency._http.problems import Refusal
 
 _CHUNK = 256 * 1024
 # Parsing this much takes about as long as a trip to a thread.
-_INLINE = 32 * 1024
+INLINE = 32 * 1024
 
 
-class Body:
+class Body(Struct, eq=False):
     """Up to 1 MiB is in `data`. A larger body is in a temporary file, which only threads touch."""
 
-    data = b""
-    loaded = False
-    size = 0
+    _receive: Receive
+    _limit: int
+    _declared: bytes | None
+    data: bytes = b""
+    loaded: bool = False
+    size: int = 0
     _file: IO[bytes] | None = None
-
-    def __init__(self, receive: Receive, limit: int, declared: bytes | None) -> None:
-        self._receive = receive
-        self._limit = limit
-        self._declared = declared
 
     @property
     def spooled(self) -> bool:
@@ -60,9 +59,7 @@ class Body:
             else:
                 buffer += chunk
 
-    async def meaning(self, content_type: bytes) -> bytes:
-        if self.size <= _INLINE:
-            return fingerprint.small_body(content_type, self.data)
+    async def meaning_in_thread(self, content_type: bytes) -> bytes:
         if self._file is None:
             return await asyncio.to_thread(fingerprint.small_body, content_type, self.data)
         return await asyncio.to_thread(fingerprint.large_body, content_type, self)

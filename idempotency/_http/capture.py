@@ -13,6 +13,7 @@ import asyncio
 import contextlib
 from time import perf_counter
 
+from msgspec import Struct, field
 from starlette.types import Message, Receive, Scope, Send
 
 from idempotency._core import transitions
@@ -32,34 +33,32 @@ _LABELS = {outcome: (b"idempotency-outcome", outcome.encode()) for outcome in OU
 _NOTABLE = responses.NOT_STORED | {b"content-length"}
 
 
-class Capture:
+class Capture(Struct, eq=False):
+    _scope: Scope
+    _send: Send
+    _lease: Lease
+    _policy: Policy
+    _unprotected: bool
+
     status: int | None = None
     outcome: Outcome = "unknown"
-    cause = ""
-    store_seconds = 0.0
-
+    cause: str = ""
+    store_seconds: float = 0.0
     _own_outcome: Outcome = "unknown"
-    _explicit = False
+    _explicit: bool = False
     _length: int | None = None
-    _size = 0
+    _size: int = 0
     _start: Message | None = None
+    _headers: Headers = field(default_factory=list)
+    _chunks: list[bytes] = field(default_factory=list)
     _response: StoredResponse | None = None
-    _complete = False
-    _ended = False
+    _complete: bool = False
+    _ended: bool = False
     _held: list[Message] | None = None
     _releasing: asyncio.Task[None] | None = None
     _timer: asyncio.Handle | None = None
     _gone_at: float | None = None
     _finished: asyncio.Event | None = None
-
-    def __init__(self, scope: Scope, send: Send, lease: Lease, policy: Policy, unprotected: bool) -> None:
-        self._scope = scope
-        self._send = send
-        self._lease = lease
-        self._policy = policy
-        self._unprotected = unprotected
-        self._headers: Headers = []
-        self._chunks: list[bytes] = []
 
     async def send(self, message: Message) -> None:
         kind = message["type"]
@@ -72,7 +71,7 @@ class Capture:
             chunk = message.get("body", b"")
             self._size += len(chunk)
             if self._size <= self._policy.max_response_bytes:
-                self._chunks.append(bytes(chunk))
+                self._chunks.append(chunk if type(chunk) is bytes else bytes(chunk))
             else:
                 self._chunks.clear()
                 self._stop_withholding()
@@ -153,12 +152,13 @@ class Capture:
         stored = self._headers
         said = []
         has_connection = False
-        for name, value in message.get("headers", ()):
+        for header in message.get("headers", ()):
+            name, value = header
             lower = name.lower()
             if lower not in _NOTABLE:
-                stored.append((name, value))
+                stored.append(header)
             elif lower == b"content-length":
-                stored.append((name, value))
+                stored.append(header)
                 if value.strip().isdigit():
                     self._length = int(value)
             elif lower in responses.OURS:
@@ -167,7 +167,7 @@ class Capture:
                 continue
             elif lower == b"connection":
                 has_connection = True
-            sent.append((name, value))
+            sent.append(header)
         if has_connection:
             self._headers = responses.replayable(sent)
         if status in (204, 304) or self._scope["method"] == "HEAD":
@@ -191,7 +191,7 @@ class Capture:
             self._response = StoredResponse(self.status, self._headers, body)
             if self._size >= responses.LARGE:
                 self._response = await responses.compressed(self._response)
-        self._chunks = []
+        self._chunks.clear()
 
         if message is not None and (self._length is None or self._own_outcome in ("rejected", "failed")):
             self._held = [message]

@@ -4,6 +4,7 @@ import asyncio
 from time import perf_counter
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -35,26 +36,31 @@ NO_CALLER: Any = object()
 _HIDDEN_EXTENSIONS = frozenset(("http.response.pathsend", "http.response.zerocopysend", "http.response.trailers"))
 
 
-class Exchange:
+class Exchange(Struct, eq=False):
+    settings: Settings
+    plan: Plan
+    _scope: Scope
+    _receive: Receive
+    _send: Send
+    _headers: RequestHeaders
+    _body: Body
+    _span: Any
+
     # Once the claim is made, either the handler runs under `_capture`, or `answer` is sent in its place.
     answer: Response | Replay | None = None
     _capture: Capture | None = None
     _lease: Lease | None = None
-    _unprotected = False
+    _unprotected: bool = False
     _name: str | None = None
     _claim: Record | None = None
     _store_seconds: float | None = None
     _position: int | None = 0
 
-    def __init__(self, settings: Settings, plan: Plan, scope: Scope, receive: Receive, send: Send) -> None:
-        self.settings = settings
-        self.plan = plan
-        self._scope = scope
-        self._receive = receive
-        self._send = send
-        self._headers = headers = RequestHeaders(scope["headers"], settings.key_header)
-        self._body = Body(receive, plan.policy.max_request_bytes, headers.found.get(b"content-length"))
-        self._span = tracing.current_span()
+    @staticmethod
+    def begin(settings: Settings, plan: Plan, scope: Scope, receive: Receive, send: Send) -> "Exchange":
+        headers = RequestHeaders(scope["headers"], settings.roles)
+        body = Body(receive, plan.policy.max_request_bytes, headers.found.get(b"content-length"))
+        return Exchange(settings, plan, scope, receive, send, headers, body, tracing.current_span())
 
     @property
     def operation(self) -> Operation | None:
@@ -107,7 +113,7 @@ class Exchange:
         elif answer.decision == "replay":
             response, outcome = answer.record.response, answer.record.state
             assert response is not None
-            self.answer = Replay(response, outcome, self._headers.found.get(b"accept-encoding", b""))
+            self.answer = Replay(response.status, response, outcome, self._headers.found.get(b"accept-encoding", b""))
             self._report("replayed", outcome, response.status)
         else:
             self._refuse_for(answer.decision, answer.record)
@@ -189,6 +195,9 @@ class Exchange:
                 self._report(kind, capture.outcome, capture.status, cause=capture.cause)
 
     async def _app_receive(self) -> Message:
+        if self._position == 0 and not self._body.spooled:
+            self._position = None
+            return {"type": "http.request", "body": self._body.data, "more_body": False}
         if self._position is not None:
             message = await self._body.message_at(self._position)
             self._position = self._position + len(message["body"]) if message["more_body"] else None

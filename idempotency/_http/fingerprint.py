@@ -83,7 +83,7 @@ def _json(body: bytes) -> bytes | None:
         return None
     # Parsers disagree on which of two members with one name counts. Ours kept one, and so lost a colon.
     colons = body.count(b":")
-    if b"\\u003" in body:
+    if body.count(b"\\u003"):
         escapes = body.replace(b"\\\\", b"")
         colons += escapes.count(b"\\u003a") + escapes.count(b"\\u003A")
     if colons != canonical.count(b":") or (len(canonical) > 2 * MAX_DEPTH and _too_deep(canonical)):

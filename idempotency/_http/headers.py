@@ -1,8 +1,7 @@
 """What a request's headers say: the key, the credentials, and the rest that we need, found in one pass."""
 
 import re
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from idempotency._core.record import Headers
@@ -12,6 +11,7 @@ from idempotency._http.problems import Refusal
 TICKET = redelivery.HEADER.encode()
 
 _PRINTABLE = re.compile(r"[ -~]{1,255}")
+_PLAIN_KEY = re.compile(rb"[!#-~]{1,255}")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\["\\]){1,255})"')
 _CREDENTIAL = re.compile(rb"auth|token|key|user|tenant|account|session")
 _NOT_CREDENTIAL = re.compile(rb"^user-agent$|[cx]srf")
@@ -25,8 +25,10 @@ def is_key(text: object) -> bool:
     return isinstance(text, str) and _PRINTABLE.fullmatch(text) is not None
 
 
-def parse_key(lines: Iterable[bytes]) -> str:
+def parse_key(lines: Sequence[bytes]) -> str:
     """The key in these header lines: bare, or an RFC 9651 string."""
+    if len(lines) == 1 and _PLAIN_KEY.fullmatch(lines[0]):
+        return lines[0].decode()
     key = None
     for line in lines:
         text = line.strip(b" \t").decode("latin-1")
@@ -43,30 +45,39 @@ def parse_key(lines: Iterable[bytes]) -> str:
     return key
 
 
-@lru_cache(maxsize=1024)
-def _role(name: bytes, key_header: bytes) -> bytes:
-    name = name.lower()
-    if name == key_header:
-        return _KEY
-    if name in _WANTED:
-        return name
-    return _SECRET if _CREDENTIAL.search(name) and not _NOT_CREDENTIAL.search(name) else _OTHER
+class Roles(dict[bytes, bytes]):
+    """What each header name means to us, worked out once."""
+
+    def __init__(self, key_header: bytes) -> None:
+        self._key_header = key_header
+
+    def __missing__(self, name: bytes) -> bytes:
+        lower = name.lower()
+        if lower == self._key_header:
+            role = _KEY
+        elif lower in _WANTED:
+            role = lower
+        else:
+            role = _SECRET if _CREDENTIAL.search(lower) and not _NOT_CREDENTIAL.search(lower) else _OTHER
+        if len(self) < 1000 and len(name) < 100:  # Clients choose the names.
+            self[name] = role
+        return role
 
 
 def is_credential(name: bytes, key_header: bytes) -> bool:
-    return _role(name, key_header) in (_SECRET, b"cookie")
+    return Roles(key_header)[name] in (_SECRET, b"cookie")
 
 
 class RequestHeaders:
     __slots__ = ("credentials", "found", "keys")
 
-    def __init__(self, headers: Iterable[tuple[bytes, bytes]], key_header: bytes) -> None:
+    def __init__(self, headers: Iterable[tuple[bytes, bytes]], roles: Roles) -> None:
         self.keys: list[bytes] = []
         self.credentials: Headers = []
         self.found: dict[bytes, bytes] = {}
         found = self.found
         for name, value in headers:
-            role = _role(name, key_header)
+            role = roles[name]
             if role is _OTHER:
                 continue
             if role is _KEY:
@@ -86,13 +97,12 @@ class RequestHeaders:
                 return b""
             crumbs = (crumb.strip().partition(b"=") for crumb in self.found[b"cookie"].split(b";"))
             credentials = [(b"cookie " + name, value) for name, equals, value in crumbs if name or equals]
-        digest = sha256(operation.encode())
+        text = bytearray(operation, "ascii")
         for name, value in sorted(credentials, key=_name) if len(credentials) > 1 else credentials:
-            if name == b"authorization" and b" " in value:
-                scheme, _, rest = value.partition(b" ")
-                value = scheme.lower() + b" " + rest.lstrip()
-            digest.update(b"%d:%b%d:%b" % (len(name), name, len(value), value))
-        return digest.digest()[:16]
+            if name == b"authorization" and len(words := value.split(None, 1)) == 2:
+                value = words[0].lower() + b" " + words[1]
+            text += b"%d:%b%d:%b" % (len(name), name, len(value), value)
+        return sha256(text).digest()[:16]
 
 
 def _name(header: tuple[bytes, bytes]) -> bytes:

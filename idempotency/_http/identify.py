@@ -14,7 +14,7 @@ from idempotency._engine import redelivery
 from idempotency._engine.engine import new_owner
 from idempotency._engine.reporter import logger
 from idempotency._http import fingerprint, kept
-from idempotency._http.body import Body
+from idempotency._http.body import INLINE, Body
 from idempotency._http.headers import TICKET, RequestHeaders, is_key, parse_key
 from idempotency._http.problems import Refusal
 from idempotency._http.rules import Plan
@@ -63,7 +63,11 @@ async def identify(
         key = _checked_key(await _ask(policy.key, "key", scope, body))
 
     if policy.fingerprint is None:
-        meaning = await body.meaning(headers.found.get(b"content-type", b""))
+        content_type = headers.found.get(b"content-type", b"")
+        if body.size <= INLINE:
+            meaning = fingerprint.small_body(content_type, body.data)
+        else:
+            meaning = await body.meaning_in_thread(content_type)
     else:
         chosen = await _ask(policy.fingerprint, "fingerprint", scope, body)
         if not isinstance(chosen, bytes | str):

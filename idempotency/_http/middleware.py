@@ -89,7 +89,7 @@ class IdempotencyMiddleware:
                 if keyed and _ticket(scope) is not None:
                     return await self._problem("redelivery_refused")(scope, receive, send)
             elif keyed or plan.policy.key or plan.policy.required:
-                exchange = scope[EXCHANGE] = Exchange(self._settings, plan, scope, receive, send)
+                exchange = scope[EXCHANGE] = Exchange.begin(self._settings, plan, scope, receive, send)
                 try:
                     return await exchange.run(self.app)
                 finally:

@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 
+from msgspec import Struct
 from starlette.types import Receive, Scope, Send
 
 from idempotency._core.policy import MIB
@@ -28,12 +29,11 @@ def narrow_accept_encoding(scope: Scope, accepted: bytes) -> None:
         scope["headers"] = [*others, (b"accept-encoding", b", ".join(kept) or b"identity")]
 
 
-class Replay:
-    def __init__(self, response: StoredResponse, outcome: str, accepted: bytes) -> None:
-        self.status_code = response.status
-        self._response = response
-        self._outcome = outcome
-        self._accepted = accepted
+class Replay(Struct, gc=False):
+    status_code: int
+    _response: StoredResponse
+    _outcome: str
+    _accepted: bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = self._response
@@ -44,7 +44,11 @@ class Replay:
             headers = [*_without(headers, b"x-should-retry"), (b"x-should-retry", b"false")]
         headers = headers + _MARKS[self._outcome]
         for name, value in response.headers:
-            if name.lower() == b"content-encoding" and await self._send_decoded(value, headers, body, send):
+            if (
+                len(name) == 16
+                and name.lower() == b"content-encoding"
+                and await self._send_decoded(value, headers, body, send)
+            ):
                 return
         await send({"type": "http.response.start", "status": response.status, "headers": headers})
         await send({"type": "http.response.body", "body": body})

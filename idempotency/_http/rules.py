@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from starlette.routing import Router, compile_path
 from starlette.types import Scope
 
@@ -19,7 +19,7 @@ CLAIMANTS = "idempotency.claimants"
 _PATTERN = re.compile(r"\s*(?:([A-Za-z-]+)\s+)?(/.*?)\s*")
 
 
-class Plan(NamedTuple):
+class Plan(Struct, frozen=True):
     """`route` is a method and a template, or empty. `claimant` is the dependency that makes the claim, if one does."""
 
     policy: Policy

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from idempotency._engine.engine import Engine
 from idempotency._engine.reporter import Hook, Reporter
 from idempotency._engine.waiting import Waiting
+from idempotency._http.headers import Roles
 from idempotency._http.problems import PROBLEMS, Problem
 from idempotency._http.rules import Rules
 from idempotency.stores._base import Store
@@ -44,6 +45,7 @@ class Settings:
         self.caller = caller
         self.header = header
         self.key_header = header.lower().encode()
+        self.roles = Roles(self.key_header)
         self.run_unprotected = on_store_error == "run"
         self.reporter = Reporter(hooks)
         self.engine = Engine(as_store(store), self.reporter)

@@ -18,7 +18,7 @@ KEEP: Final = -1
 VERSION_BYTES: Final = 8
 
 
-class Entry(Struct, frozen=True):
+class Entry(Struct, frozen=True, gc=False):
     """What a store holds under a name, with its clock, in milliseconds, at the write and at this read."""
 
     version: bytes
@@ -27,7 +27,7 @@ class Entry(Struct, frozen=True):
     now: int
 
 
-class Write(Struct, frozen=True):
+class Write(Struct, frozen=True, gc=False):
     """`ttl` and `due` are milliseconds from the moment of the write, or None for never. `ttl` may be KEEP."""
 
     version: bytes

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import hiredis
+from msgspec import Struct
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
@@ -23,23 +24,19 @@ _CONNECTIONS = 8
 _BATCH_BYTES = 256 * 1024
 _TRIES = 2
 
-_pack: Callable[[Any], bytes] = hiredis.pack_command
+pack: Callable[[Any], bytes] = hiredis.pack_command
 
 
-class Command:
+class Command(Struct, gc=False):
     """`replicas` must have the write before it counts. A script says that it wrote by returning an integer."""
 
-    __slots__ = ("asking", "deadline", "packed", "replicas", "reply", "sent", "tries")
-
-    reply: asyncio.Future[Any]
-
-    def __init__(self, arguments: tuple[Any, ...], deadline: float, replicas: int = 0) -> None:
-        self.packed: bytes = _pack(arguments)
-        self.deadline = deadline
-        self.replicas = replicas
-        self.asking = False
-        self.sent = False
-        self.tries = 0
+    packed: bytes
+    deadline: float
+    replicas: int = 0
+    asking: bool = False
+    sent: bool = False
+    tries: int = 0
+    reply: Any = None  # A future, while it is queued.
 
 
 class Link:
@@ -57,39 +54,46 @@ class Link:
         self._queue: list[Command] = []
         self._senders: set[asyncio.Task[None]] = set()
         self._sender_is_coming = False
-        self._direct = False
+        # Whether the last command was alone. Under load, one that went ahead would only cost a write of its own.
+        self._quiet = False
         self._closed = False
 
-    async def call(self, command: Command) -> Any:
+    def call(self, command: Command) -> Awaitable[Any]:
         """The reply, which may be a ResponseError. Raises StoreError if none comes by the command's deadline."""
-        if self._idle and not (self._direct or self._senders or command.replicas or command.asking):
-            connection = self._idle.pop()
-            self._direct = command.sent = True
-            try:
-                async with asyncio.timeout_at(command.deadline):
-                    await connection.send_packed_command(command.packed, check_health=False)
-                    reply = await _read(connection)
-            except BaseException as error:
-                await _drop(connection)
-                if not isinstance(error, Exception):
-                    raise
-                await self.drop_idle()
-                if not self._may_repeat(command):
-                    raise self._failure(command, error) from None
-            else:
-                if self._closed:
-                    await _drop(connection)
-                else:
-                    self._idle.append(connection)
-                return reply
-            finally:
-                self._direct = False
+        if self._quiet and self._idle and not (command.replicas or command.asking):
+            return self._call_directly(command)
+        return self._enqueue(command)
 
-        command.reply = self._loop.create_future()
+    def _enqueue(self, command: Command) -> asyncio.Future[Any]:
+        reply = command.reply = self._loop.create_future()
         self._queue.append(command)
         if not self._sender_is_coming:
             self._start_sender()
-        return await command.reply
+        return reply
+
+    async def _call_directly(self, command: Command) -> Any:
+        if not (self._quiet and self._idle):  # Others came between the call and its await.
+            return await self._enqueue(command)
+        connection = self._idle.pop()
+        self._quiet, command.sent = False, True
+        try:
+            async with asyncio.timeout_at(command.deadline):
+                await connection.send_packed_command(command.packed, check_health=False)
+                reply = await _read(connection)
+        except BaseException as error:
+            await _drop(connection)
+            if not isinstance(error, Exception):
+                raise
+            await self.drop_idle()
+            if not self._may_repeat(command):
+                raise self._failure(command, error) from None
+            return await self._enqueue(command)
+        self._quiet = not self._senders
+        if self._closed:
+            await _drop(connection)
+        else:
+            self._idle.append(connection)
+        return reply
 
     async def drop_idle(self) -> None:
         """What broke one connection, such as a restart or a failover, has usually broken the rest."""
@@ -115,6 +119,7 @@ class Link:
             while self._queue and not self._sender_is_coming:
                 if batch := self._next_batch():
                     await self._send(batch)
+                    self._quiet = len(batch) == len(self._senders) == 1 and not self._queue
         finally:
             self._senders.discard(asyncio.current_task())
 
@@ -168,7 +173,7 @@ class Link:
         for command in batch:
             command.sent = True
             if command.asking:
-                packed.append(_pack(("ASKING",)))
+                packed.append(pack(("ASKING",)))
             packed.append(command.packed)
         await connection.send_packed_command(b"".join(packed), check_health=False)
 
@@ -188,7 +193,7 @@ class Link:
         # WAIT follows the writes on their own connection, outside any script or transaction, or it means nothing.
         wanted = writes[0][0].replicas
         patience = max(1, int(self._timeout * 500))
-        await connection.send_packed_command(_pack(("WAIT", wanted, patience)), check_health=False)
+        await connection.send_packed_command(pack(("WAIT", wanted, patience)), check_health=False)
         count = await _read(connection)
         for command, reply in writes:
             if command.reply.done():

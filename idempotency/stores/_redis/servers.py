@@ -19,7 +19,7 @@ from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.crc import key_slot
 
 from idempotency._core.errors import NotSentError, StoreError
-from idempotency.stores._redis.link import Command, Link, OnConnect
+from idempotency.stores._redis.link import Command, Link, OnConnect, pack
 
 Address = tuple[str, int]
 
@@ -102,7 +102,7 @@ class _Discovered(ABC):
 
         async def ask() -> Any:
             try:
-                return await link.call(Command(arguments, self._loop.time() + self._timeout))
+                return await link.call(Command(pack(arguments), self._loop.time() + self._timeout))
             except StoreError as error:
                 return error
 

@@ -4,6 +4,7 @@ import heapq
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from datetime import timedelta
+from functools import lru_cache
 from hashlib import sha1
 from importlib.resources import files
 from itertools import islice
@@ -16,7 +17,7 @@ from redis.asyncio.connection import AbstractConnection
 from idempotency._core.errors import NotSentError, StoreError
 from idempotency._core.policy import whole_number
 from idempotency.stores._base import VERSION_BYTES, Entry, Store, Write
-from idempotency.stores._redis.link import Command, Link
+from idempotency.stores._redis.link import Command, Link, pack
 from idempotency.stores._redis.servers import Servers, servers_of
 
 logger = logging.getLogger("idempotency")
@@ -56,6 +57,7 @@ class RedisStore(Store):
             raise TypeError(f"client must be a redis.asyncio.Redis or RedisCluster, not {given}")
         super().__init__(prefix, timeout, encryption_keys)
         self._client = client
+        self._shards = {shard: (f"{prefix}:{{{shard}}}:", f"{prefix}:{{{shard}}}:due") for shard in _SHARDS}
         self._is_cluster = isinstance(client, RedisCluster)
         self._min_replicas = whole_number("min_replicas", min_replicas, least=0)
         self._servers: dict[asyncio.AbstractEventLoop, Servers] = {}
@@ -64,13 +66,12 @@ class RedisStore(Store):
         self._warn_of_eviction = True
 
     async def _create(self, name: str, write: Write) -> int | Entry:
-        ttl, due = b"" if write.ttl is None else write.ttl, b"" if write.due is None else write.due
-        reply = await self._run(_CREATE, name, (write.version, write.data, ttl, due), self._min_replicas)
-        return reply if isinstance(reply, int) else _entry(*reply)
+        arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due))
+        reply = await self._run(_CREATE, name, arguments, self._min_replicas)
+        return reply if type(reply) is int else _entry(*reply)
 
     async def _replace(self, name: str, version: bytes, write: Write) -> int | None:
-        ttl, due = b"" if write.ttl is None else write.ttl, b"" if write.due is None else write.due
-        arguments = (write.version, write.data, ttl, due, version)
+        arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due), version)
         written: int | None = await self._run(_REPLACE, name, arguments, self._min_replicas)
         return written
 
@@ -83,7 +84,7 @@ class RedisStore(Store):
 
     async def _due(self, limit: int | None = None) -> list[str]:
         async def read(shard: str) -> list[tuple[float, str]]:
-            key = f"{self._prefix}:{{{shard}}}:due"
+            _, key = self._shards[shard]
             command = self._command("ZRANGE", key, 0, (limit or 0) - 1, "WITHSCORES")
             reply = _checked(await (await self._here()).call(key, command))
             pairs = reply if reply and isinstance(reply[0], list) else zip(reply[::2], reply[1::2], strict=True)
@@ -109,24 +110,31 @@ class RedisStore(Store):
         return await (await self._here()).primaries(asyncio.get_running_loop().time() + self._timeout)
 
     def _command(self, *arguments: Any) -> Command:
-        return Command(arguments, asyncio.get_running_loop().time() + self._timeout)
+        return Command(pack(arguments), asyncio.get_running_loop().time() + self._timeout)
 
     async def _run(self, script: _Script, name: str, arguments: tuple[Any, ...], replicas: int = 0) -> Any:
         loop = asyncio.get_running_loop()
         servers = self._servers.get(loop) or await self._here()
-        shard = f"{self._prefix}:{{{name[:2]}}}:"
-        key, index, deadline = shard + name, shard + "due", loop.time() + self._timeout
-        command = Command((b"EVALSHA", script.sha, b"2", key, index, *arguments), deadline, replicas)
+        shard, index = self._shards[name[:2]]
+        key = shard + name
+        packed = pack((b"EVALSHA", script.sha, b"2", key, index, *arguments))
+        command = Command(packed, loop.time() + self._timeout, replicas)
         reply = await servers.call(key, command)
-        if not isinstance(reply, exceptions.ResponseError):
-            return reply
+        if isinstance(reply, exceptions.ResponseError):
+            return await self._recover(reply, servers, command, script, key, index, arguments)
+        return reply
 
+    async def _recover(
+        self, reply: Any, servers: Servers, first: Command, script: _Script, key: str, index: str, arguments: Any
+    ) -> Any:
+        """Get past an error that a flushed script cache, a failover or a moving slot explains."""
+        loop, deadline, replicas = asyncio.get_running_loop(), first.deadline, first.replicas
         # A refusal changed nothing, but an earlier try whose reply was lost may have.
-        in_doubt = command.tries > 0
+        in_doubt = first.tries > 0
 
         async def send(script: _Script, keys: tuple[str, ...], *arguments: Any, replicas: int = 0) -> Any:
             nonlocal in_doubt
-            command = Command((b"EVAL", script.source, len(keys), *keys, *arguments), deadline, replicas)
+            command = Command(pack((b"EVAL", script.source, len(keys), *keys, *arguments)), deadline, replicas)
             command.sent = in_doubt
             reply = await servers.call(key, command)
             in_doubt = in_doubt or command.tries > 0
@@ -189,6 +197,11 @@ class RedisStore(Store):
 
 def parse_info(reply: bytes) -> dict[str, str]:
     return dict(line.split(":", 1) for line in reply.decode(errors="replace").splitlines() if ":" in line)
+
+
+@lru_cache(maxsize=256)
+def _duration(milliseconds: int | None) -> bytes:
+    return b"" if milliseconds is None else b"%d" % milliseconds
 
 
 def _checked(reply: Any) -> Any:
