@@ -45,7 +45,8 @@ def router_of(app: Any) -> Router | None:
 class AppRoute:
     def __init__(self, route: Any, prefix: str) -> None:
         original = getattr(route, "original_route", route)
-        self._route = route
+        # An included mount is served by a prefixed copy, which older FastAPI releases don't look through to.
+        self._route = route = getattr(route, "starlette_route", None) or route
         self.path: str = getattr(route, "path", None) or ""
         self.template = prefix + self.path
         self.methods: set[str] | None = getattr(route, "methods", None)
