@@ -22,9 +22,11 @@ from idempotency._http.settings import Caller, Settings
 from idempotency._http.unclaimed import hiding_set_outcome
 from idempotency.stores._base import Store
 
-# Where a request's scope holds the Settings that it has passed, and its Exchange if it is protected.
+# Where a request's scope holds the Settings that it has passed, its Exchange while we protect it, and its
+# Operation afterwards.
 SETTINGS = "idempotency.settings"
 EXCHANGE = "idempotency.exchange"
+_OPERATION = "idempotency.operation"
 
 
 class IdempotencyMiddleware:
@@ -93,8 +95,9 @@ class IdempotencyMiddleware:
                 try:
                     return await exchange.run(self.app)
                 finally:
-                    # Or the scope and the exchange would keep each other, and the body, until a garbage collection.
-                    scope[EXCHANGE] = exchange.operation
+                    # An outer layer may call us again with this scope, and that call needs a claim of its own.
+                    del scope[EXCHANGE]
+                    scope[_OPERATION] = exchange.operation
         await self.app(scope, receive, hiding_set_outcome(send))
 
     def _see_app(self, scope: Scope) -> None:
@@ -146,8 +149,9 @@ class IdempotencyMiddleware:
 
 def operation(request: HTTPConnection | Scope | Any) -> Operation | None:
     """The operation that a request runs, or None if it is not protected. Takes any object with an ASGI `scope`."""
-    held: Exchange | Operation | None = getattr(request, "scope", request).get(EXCHANGE)
-    return held.operation if isinstance(held, Exchange) else held
+    scope = getattr(request, "scope", request)
+    found: Operation | None = scope[EXCHANGE].operation if EXCHANGE in scope else scope.get(_OPERATION)
+    return found
 
 
 def _ticket(scope: Scope) -> bytes | None:

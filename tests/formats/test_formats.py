@@ -16,6 +16,8 @@ from idempotency._http.headers import RequestHeaders, Roles
 from tests.formats.scene import LARGE, apps, send
 
 FIXTURES = sorted(Path(__file__).parent.glob("v*/*"))
+# The write time that restored records get, so that their leases have lapsed whatever the clock says.
+LONG_AGO = 1_000_000
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda path: f"{path.parent.name}-{path.stem}")
@@ -25,12 +27,13 @@ async def restored(request, tmp_path):
         for key, value in json.loads(request.param.read_text()).items():
             if isinstance(value, str):
                 redis.call("SET", key, base64.b64decode(value))
+                redis.call("SETRANGE", key, 8, LONG_AGO.to_bytes(6))
             else:
                 redis.call("ZADD", key, *(part for name, due in value.items() for part in (due, name)))
     else:
         url = f"sqlite:///{tmp_path}/db"
         with closing(sqlite3.connect(tmp_path / "db")) as db:
-            db.executescript(request.param.read_text())
+            db.executescript(f"{request.param.read_text()} UPDATE idempotency_records SET written = {LONG_AGO};")
     made = apps(url)
     yield made
     for store, _, _ in made:

@@ -185,6 +185,26 @@ async def test_request_is_claimed_once_by_two_middlewares(store):
     assert outcome(first) == "done" and replayed(retry)
 
 
+async def test_outer_layer_that_tries_again_with_the_same_scope_runs_once(store):
+    runs = []
+
+    async def fails(scope, receive, send):
+        runs.append(1)
+        raise RuntimeError
+
+    async def retrying(scope, receive, send):
+        async def empty():
+            return {"type": "http.request"}
+
+        with pytest.raises(RuntimeError):
+            await protected(scope, empty, send)
+        await protected(scope, empty, send)
+
+    protected = IdempotencyMiddleware(fails, store=store)
+    async with client_for(retrying) as client:
+        assert code(await client.post("/")) == "outcome_unknown" and runs == [1]
+
+
 def test_websockets_and_lifespan_pass_and_shutdown_closes_connections(own_redis):
     async def lifespan(app):
         yield {"greeting": "hello"}
