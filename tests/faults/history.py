@@ -65,7 +65,7 @@ class History(Model):
     async def echo(self):
         if self.echoes:
             call = self.pick(self.echoes)
-            await call.land()
+            await self.land(call)
             return f"{call} lands long after"
 
     def haunt(self, call):
