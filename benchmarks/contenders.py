@@ -5,7 +5,7 @@ import random
 import statistics
 
 SIZES = {"200 B": 200, "20 KB": 20_000, "1 MB": 1_000_000}
-REPLAY_HEADERS = (b"idempotent-replayed", b"idempotency-replayed")
+REPLAY_HEADERS = {b"idempotent-replayed", b"idempotency-replayed"}
 
 
 def layer(name, url):
@@ -41,9 +41,10 @@ def payload(size):
 
 
 def summary(samples):
-    """The median, and half the range as a share of it."""
+    """The median, and half the interquartile range as a share of it."""
     median = statistics.median(samples)
-    return {"median": median, "spread": (max(samples) - min(samples)) / 2 / abs(median) if median else 0}
+    low, _, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else (median,) * 3
+    return {"median": median, "spread": (high - low) / 2 / abs(median) if median else 0}
 
 
 def table(title, rows):

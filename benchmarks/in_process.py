@@ -75,7 +75,7 @@ class Subject:
                 scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
                 await self.app(scope, receive, send)
                 assert messages[0]["status"] == 201 and messages[1]["body"] == self.body, (self.name, messages[0])
-                replays += any(name in REPLAY_HEADERS for name, _ in messages[0]["headers"])
+                replays += not REPLAY_HEADERS.isdisjoint(dict(messages[0]["headers"]))
 
         await asyncio.gather(*(client() for _ in range(concurrency)))
         return replays
@@ -90,21 +90,25 @@ async def measure(stores, flush, rounds, sizes):
     }
     urls |= {f"ours, {name}": url for name, url in stores.items() if name != "Redis"}
     subjects = [Subject(name, url) for name, url in urls.items()]
+    gc.freeze()  # Or each collection would walk the modules of all the contenders.
     rows = {}
     for size in sizes:
         body, small = payload(SIZES[size]), size == "200 B"
         cases = [(mode, concurrency) for mode in ("first", "replay") for concurrency in (64, 1)]
         for mode, concurrency in [*cases, ("keyless", 1)] if small else cases:
-            count = {"200 B": 1920 if concurrency > 1 else 600, "20 KB": 256, "1 MB": max(8, concurrency)}[size]
+            count = {"200 B": 640 if concurrency > 1 else 100, "20 KB": 256, "1 MB": max(8, concurrency)}[size]
             count *= 20 if mode == "keyless" else 1
             entrants = subjects if small else subjects[:4]
             samples = {subject.name: [] for subject in entrants}
+            # A machine's speed can change within a second, so each round goes through the contenders several times.
+            passes = 4 if small else 1
             for turn in range(-1, rounds if small else min(rounds, 3)):  # The first round warms up.
-                shift = turn % len(entrants)
-                spent = {}
-                for subject in entrants[shift:] + entrants[:shift]:
-                    spent[subject.name] = await subject.cpu(mode, concurrency, body, count)
-                    flush()
+                spent = dict.fromkeys(samples, 0.0)
+                for shift in range(passes if turn >= 0 else 1):
+                    shift = (turn + shift) % len(entrants)
+                    for subject in entrants[shift:] + entrants[:shift]:
+                        spent[subject.name] += await subject.cpu(mode, concurrency, body, count) / passes
+                        flush()
                 for name in samples if turn >= 0 else ():
                     samples[name].append(spent[name] - spent["bare"])
             rows[f"{mode}, {concurrency} at a time, {size}"] = {

@@ -3,14 +3,23 @@
 from hashlib import sha256
 from uuid import UUID
 
+# Copying a context costs less than having OpenSSL look the algorithm up again.
+_new_sha256 = sha256().copy
+
+
+def digest(data: bytes) -> bytes:
+    context = _new_sha256()
+    context.update(data)
+    return context.digest()[:16]
+
 
 def operation_id(prefix: str, caller: str | None, endpoint: str, key: str) -> str:
     """`endpoint` is the method and path for a key that `Policy.key` found, and empty for one from the header."""
     caller = caller or ""
     text = f"{len(prefix)}:{prefix}{len(caller)}:{caller}{len(endpoint)}:{endpoint}{key}"
-    return sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:32]
+    return digest(text.encode("utf-8", "surrogatepass")).hex()
 
 
 def derived_key(operation: str, name: str) -> str:
     # Some providers accept only keys that look like a version 4 UUID.
-    return str(UUID(bytes=sha256(f"{operation}:{name}".encode()).digest()[:16], version=4))
+    return str(UUID(bytes=digest(f"{operation}:{name}".encode()), version=4))

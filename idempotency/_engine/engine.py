@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import time
 
 from msgspec import Struct
@@ -27,8 +28,14 @@ class Answer(Struct, frozen=True, gc=False):
     unprotected: bool = False
 
 
+_random = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
+
 def new_owner() -> bytes:
-    return os.urandom(VERSION_BYTES)
+    # Unique, not secret, so it is not worth a system call. The clock parts the clones of a machine's snapshot.
+    return (_random.getrandbits(64) ^ time.time_ns()).to_bytes(VERSION_BYTES)
 
 
 class Engine:
@@ -50,7 +57,7 @@ class Engine:
         if keeper := self._keepers.pop(asyncio.get_running_loop(), None):
             await keeper.close(self.store._timeout)
 
-    async def claim(self, name: str, claim: Record, *, can_check: bool = False, or_run: bool = False) -> Answer:
+    async def claim(self, name: str, claim: Record, can_check: bool, or_run: bool = False) -> Answer:
         """Start an attempt, or say why not. Raises StoreError or UnreadableError, and then nothing may run."""
         for _ in range(ROUNDS):
             write = to_write(self.store, name, claim, 0, claim.owner)

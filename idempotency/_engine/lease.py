@@ -42,7 +42,6 @@ class Lease(Struct, eq=False):
     _saving: bool = False
     _turn: asyncio.Event | None = None
     _seen: Record | None = None
-    _unanswered: tuple[bytes, ...] = ()
     _announced: str | None = None
     _harmless: bool = False
     _withdrawn: bool = False
@@ -148,14 +147,24 @@ class Lease(Struct, eq=False):
         self._saving = True
         try:
             for _ in range(ROUNDS):
-                now, result = self.now(), self._result
-                record = (
-                    transitions.end(self.running, self.before, result, now)
-                    if isinstance(result, Ending)
-                    else result or self.running
-                )
-                if await (self._remove() if record is None else self._write(record, now)):
-                    return True
+                now = self.now()
+                record = self._wanted(now)
+                if record is None:
+                    if self._version is None or await self._store._delete(self.name, self._version):
+                        self._version = None
+                        return True
+                else:
+                    write = to_write(self._store, self.name, record, now, self._next_version())
+                    written: object
+                    if self._version is None:  # Lost by the store, or removed by our own earlier result.
+                        written = await self._store._create(self.name, write)
+                    else:
+                        written = await self._store._replace(self.name, self._version, write)
+                    if isinstance(written, int):
+                        self._version = write.version
+                        if record.opened:
+                            self._announce(record)
+                        return True
                 if not await self._look():
                     self._lose(record)
                     return False
@@ -166,34 +175,18 @@ class Lease(Struct, eq=False):
                 self._turn.set()
                 self._turn = None
 
-    async def _remove(self) -> bool:
-        if self._version is not None and not await self._store._delete(self.name, self._version):
-            return False
-        self._version = None
-        return True
+    def _wanted(self, now: int) -> Record | None:
+        result = self._result or self.running
+        record = transitions.end(self.running, self.before, result, now) if isinstance(result, Ending) else result
+        return record if record is None or self._seen is None else transitions.merge(record, self._seen)
 
-    async def _write(self, record: Record, now: int) -> bool:
-        if self._seen is not None:
-            record = transitions.merge(record, self._seen)
-        # Counting on from our random name gives versions that nobody else has, without a system call.
+    def _next_version(self) -> bytes:
+        # Counting on from our random name gives versions that nobody else has, and that we can recognise.
         self._writes += 1
-        version = (int.from_bytes(self.running.owner) ^ self._writes).to_bytes(VERSION_BYTES)
-        write = to_write(self._store, self.name, record, now, version)
-        written: object
-        try:
-            if self._version is None:  # Lost by the store, or removed by our own earlier result.
-                written = await self._store._create(self.name, write)
-            else:
-                written = await self._store._replace(self.name, self._version, write)
-        except BaseException:
-            self._unanswered = (*self._unanswered[-ROUNDS:], version)
-            raise
-        if not isinstance(written, int):
-            return False
-        self._version = version
-        if record.opened:
-            self._announce(record)
-        return True
+        return (int.from_bytes(self.running.owner) ^ self._writes).to_bytes(VERSION_BYTES)
+
+    def _wrote(self, version: bytes) -> bool:
+        return int.from_bytes(self.running.owner) ^ int.from_bytes(version) <= self._writes
 
     def _lose(self, refused: Record | None) -> None:
         self.lost = True
@@ -213,7 +206,7 @@ class Lease(Struct, eq=False):
         except UnreadableError:
             return False
         # A record that we put back as it was names its earlier owner, so there only the version shows our hand.
-        if self.running.owner not in (record.owner, record.checked) and entry.version not in self._unanswered:
+        if self.running.owner not in (record.owner, record.checked) and not self._wrote(entry.version):
             return False
         self._version, self._seen = entry.version, record
         return True

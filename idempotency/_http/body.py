@@ -14,6 +14,8 @@ from idempotency._http import fingerprint
 from idempotency._http.problems import Refusal
 
 _CHUNK = 256 * 1024
+# A body that drips in would otherwise cost an object for each byte.
+_PIECES = 1000
 # Parsing this much takes about as long as a trip to a thread.
 INLINE = 32 * 1024
 
@@ -37,7 +39,8 @@ class Body(Struct, eq=False):
         declared = self._declared
         if declared and declared.isdigit() and (len(declared) > 20 or int(declared) > self._limit):
             raise self._too_large()
-        buffer = bytearray()
+        pending: list[bytes] = []
+        written = 0
         while not self.loaded:
             if self.size > self._limit:  # A hook met the limit first, and caught the refusal.
                 raise self._too_large()
@@ -49,15 +52,15 @@ class Body(Struct, eq=False):
             if self.size > self._limit:
                 raise self._too_large()
             self.loaded = not message.get("more_body")
+            pending.append(chunk)
             if self.size > MIB:
-                buffer += chunk
-                if self.loaded or len(buffer) >= _CHUNK:
-                    await asyncio.to_thread(self._append, buffer)
-                    buffer = bytearray()
+                if self.loaded or self.size - written >= _CHUNK or len(pending) > _PIECES:
+                    await asyncio.to_thread(self._append, pending)
+                    pending, written = [], self.size
             elif self.loaded:
-                self.data = bytes(buffer + chunk) if buffer else chunk
-            else:
-                buffer += chunk
+                self.data = b"".join(pending)
+            elif len(pending) > _PIECES:
+                pending = [b"".join(pending)]
 
     async def meaning_in_thread(self, content_type: bytes) -> bytes:
         if self._file is None:
@@ -90,10 +93,10 @@ class Body(Struct, eq=False):
     def __iter__(self) -> Iterator[bytes]:
         return map(self._read, range(0, self.size, _CHUNK))
 
-    def _append(self, data: bytearray) -> None:
+    def _append(self, chunks: list[bytes]) -> None:
         if self._file is None:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._file.write(data)
+        self._file.writelines(chunks)
 
     def _read(self, position: int) -> bytes:
         assert self._file is not None

@@ -96,7 +96,17 @@ class Exchange(Struct, eq=False):
             name, claim = self._name, self._claim = await identify(
                 settings, self.plan, self._scope, self._headers, self._body, caller, trace_id
             )
-            answer = await self._decide(name, claim)
+            began = perf_counter()
+            try:
+                if claim.ticket:
+                    answer = await settings.engine.claim_with_ticket(name, claim)
+                else:
+                    can_check = callable(self.plan.policy.on_unknown)
+                    answer = await settings.engine.claim(name, claim, can_check, settings.run_unprotected)
+            finally:
+                self._store_seconds = perf_counter() - began
+            if answer.decision in ("check", "in_flight"):
+                answer = await self._claim_again(name, claim, answer)
         except Refusal as refusal:
             return self._refuse(refusal.code, detail=refusal.detail)
         except StoreError as error:
@@ -105,7 +115,9 @@ class Exchange(Struct, eq=False):
         except UnreadableError as error:
             logger.error("The record of operation %s can't be read: %s.", self._name, error)
             return self._refuse("record_unreadable")
+        self._follow(answer)
 
+    def _follow(self, answer: Answer) -> None:
         if answer.decision == "run":
             assert answer.lease is not None
             self._lease, self._unprotected = answer.lease, answer.unprotected
@@ -131,20 +143,12 @@ class Exchange(Struct, eq=False):
         except Refusal as refusal:
             self._refuse(refusal.code, detail=refusal.detail)
 
-    async def _decide(self, name: str, claim: Record) -> Answer:
+    async def _claim_again(self, name: str, claim: Record, answer: Answer) -> Answer:
+        """After asking the reconcile function, or waiting for the original."""
         engine, policy = self.settings.engine, self.plan.policy
         can_check = callable(policy.on_unknown)
-        or_run = self.settings.run_unprotected
-        deadline = None
+        deadline = perf_counter() + policy._wait_seconds
         while True:
-            began = perf_counter()
-            try:
-                if claim.ticket:
-                    return await engine.claim_with_ticket(name, claim)
-                answer = await engine.claim(name, claim, can_check=can_check, or_run=or_run)
-            finally:
-                self._store_seconds = perf_counter() - began
-
             if answer.decision == "check":
                 assert answer.lease is not None and callable(policy.on_unknown)
                 settled = await reconcile(answer.lease, policy.on_unknown, engine.reporter, for_retry=True)
@@ -152,14 +156,11 @@ class Exchange(Struct, eq=False):
                     return Answer("outcome_unknown", answer.record)
                 can_check = False
                 claim = replace(claim, owner=new_owner())
-            elif answer.decision == "in_flight" and policy.wait:
-                deadline = deadline or began + policy._wait_seconds
-                if perf_counter() >= deadline:
-                    return answer
+            elif answer.decision == "in_flight" and perf_counter() < deadline:
                 await self._wait(name, deadline - perf_counter())
             else:
                 return answer
-            or_run = False
+            answer = await engine.claim(name, claim, can_check)
 
     async def _wait(self, name: str, seconds: float) -> None:
         departure = asyncio.ensure_future(self._receive())

@@ -12,6 +12,7 @@ from urllib.parse import unquote_to_bytes
 
 import msgspec
 
+from idempotency._core.identity import digest
 from idempotency._core.policy import MIB
 
 MAX_PARSED = MIB
@@ -23,6 +24,7 @@ _MAX_PART_HEAD = 16 * 1024
 _json_decoder = msgspec.json.Decoder(float_hook=msgspec.Raw)
 _json_encoder = msgspec.json.Encoder(order="sorted")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_COLON, _BACKSLASH = b":\\"
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _BOUNDARY = re.compile(rb';\s*boundary\s*=\s*(?:"([^"]{1,200})"|([^\s;"]{1,200}))\s*(?:;|$)', re.IGNORECASE)
 _SLICE = re.compile(rb".{1,16384}[^%]*", re.DOTALL)
@@ -33,7 +35,7 @@ def fingerprint(method: str, path: str, query: bytes, body: bytes) -> bytes:
     """`body` comes from `small_body`, `large_body` or `chosen_body`."""
     head = f"{method} {path}".encode("utf-8", "surrogatepass")
     query = query and _fields(query)
-    return sha256(b"%d:%b%d:%b%b" % (len(head), head, len(query), query, body)).digest()[:16]
+    return digest(b"%d:%b%d:%b%b" % (len(head), head, len(query), query, body))
 
 
 def small_body(content_type: bytes, body: bytes) -> bytes:
@@ -56,10 +58,10 @@ def large_body(content_type: bytes, chunks: Iterable[bytes]) -> bytes:
     boundary = _kind(content_type) == "multipart" and _BOUNDARY.search(content_type)
     if boundary and (parts := _multipart(boundary[1] or boundary[2], chunks, b"form-data" in content_type.lower())):
         return b"m" + parts
-    digest = sha256()
+    context = sha256()
     for chunk in chunks:
-        digest.update(chunk)
-    return b"b" + digest.digest()
+        context.update(chunk)
+    return b"b" + context.digest()
 
 
 def chosen_body(chosen: bytes) -> bytes:
@@ -82,11 +84,11 @@ def _json(body: bytes) -> bytes | None:
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
     # Parsers disagree on which of two members with one name counts. Ours kept one, and so lost a colon.
-    colons = body.count(b":")
-    if body.count(b"\\u003"):
+    colons = body.count(_COLON)
+    if _BACKSLASH in body:
         escapes = body.replace(b"\\\\", b"")
         colons += escapes.count(b"\\u003a") + escapes.count(b"\\u003A")
-    if colons != canonical.count(b":") or (len(canonical) > 2 * MAX_DEPTH and _too_deep(canonical)):
+    if colons != canonical.count(_COLON) or (len(canonical) > 2 * MAX_DEPTH and _too_deep(canonical)):
         return None
     return canonical
 
@@ -95,7 +97,7 @@ def _too_deep(canonical: bytes) -> bool:
     """Where the parser gives up depends on the stack beneath it, and a fingerprint must not."""
     if canonical.count(b"[") + canonical.count(b"{") <= MAX_DEPTH:
         return False
-    if b"\\" in canonical:
+    if _BACKSLASH in canonical:
         canonical = canonical.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = canonical.translate(_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
     brackets = b"".join(marks.split(b'"')[::2])

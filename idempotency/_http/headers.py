@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from hashlib import sha256
 
+from idempotency._core.identity import digest
 from idempotency._core.record import Headers
 from idempotency._engine import redelivery
 from idempotency._http.problems import Refusal
@@ -97,12 +97,12 @@ class RequestHeaders:
                 return b""
             crumbs = (crumb.strip().partition(b"=") for crumb in self.found[b"cookie"].split(b";"))
             credentials = [(b"cookie " + name, value) for name, equals, value in crumbs if name or equals]
-        text = bytearray(operation, "ascii")
+        fields = [operation.encode()]
         for name, value in sorted(credentials, key=_name) if len(credentials) > 1 else credentials:
             if name == b"authorization" and len(words := value.split(None, 1)) == 2:
                 value = words[0].lower() + b" " + words[1]
-            text += b"%d:%b%d:%b" % (len(name), name, len(value), value)
-        return sha256(text).digest()[:16]
+            fields.append(b"%d:%b%d:%b" % (len(name), name, len(value), value))
+        return digest(b"".join(fields))
 
 
 def _name(header: tuple[bytes, bytes]) -> bytes:

@@ -59,7 +59,8 @@ class IdempotencyMiddleware:
             on_store_error=on_store_error,
             on_event=on_event,
         )
-        self._our_headers = frozenset((self._settings.key_header, TICKET))
+        self._key_header = self._settings.key_header
+        self._other_headers: set[bytes] = set()
         self._has_seen_app = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,11 +81,8 @@ class IdempotencyMiddleware:
                 return await (await self._probe(ticket))(scope, receive, send)
             return await self.app(scope, receive, send)
 
-        keyed = False
-        for name, _ in scope["headers"]:
-            if name.lower() in self._our_headers:
-                keyed = True
-                break
+        headers = dict(scope["headers"])
+        keyed = self._key_header in headers or (not self._other_headers.issuperset(headers) and self._is_keyed(headers))
         if keyed or rules.keyless_matters:
             plan = rules.plan(scope)
             if plan is None:
@@ -99,6 +97,15 @@ class IdempotencyMiddleware:
                     del scope[EXCHANGE]
                     scope[_OPERATION] = exchange.operation
         await self.app(scope, receive, hiding_set_outcome(send))
+
+    def _is_keyed(self, names: Iterable[bytes]) -> bool:
+        """It learns the other names as they are spelled, so that most keyless requests need no loop in Python."""
+        for name in names:
+            if name.lower() in (self._key_header, TICKET):
+                return True
+            if len(self._other_headers) < 1000 and len(name) < 100:
+                self._other_headers.add(name)
+        return False
 
     def _see_app(self, scope: Scope) -> None:
         """Routes are complete only by the first request: an app may add some after us, or while it starts."""

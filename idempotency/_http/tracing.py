@@ -9,8 +9,8 @@ _TRACEPARENT = re.compile(rb"\s*[0-9a-f]{2}-([0-9a-f]{32})-")
 
 def current_span() -> Any:
     """The request's span, or None. An app that has not imported OpenTelemetry has none, and pays nothing."""
-    get_current_span = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
-    span = get_current_span and get_current_span()
+    trace = sys.modules.get("opentelemetry.trace")
+    span = trace and trace.get_current_span()
     return span if span is not None and span.get_span_context().trace_id else None
 
 

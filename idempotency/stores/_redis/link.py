@@ -181,7 +181,10 @@ class Link:
         for command in batch:
             if command.asking:
                 await _read(connection)
-            reply = await _read(connection)
+            try:  # This is `_read`, less the cost of a coroutine for each reply.
+                reply = await connection.read_response(disable_decoding=True, disconnect_on_error=False)
+            except exceptions.ResponseError as error:
+                reply = error.with_traceback(None)
             if command.replicas and isinstance(reply, int):
                 writes.append((command, reply))
             elif not command.reply.done():

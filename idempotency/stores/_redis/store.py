@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import heapq
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
 from datetime import timedelta
 from functools import lru_cache
 from hashlib import sha1
@@ -65,22 +65,19 @@ class RedisStore(Store):
         self._eviction_checked: set[object] = set()
         self._warn_of_eviction = True
 
-    async def _create(self, name: str, write: Write) -> int | Entry:
+    def _create(self, name: str, write: Write) -> Coroutine[Any, Any, int | Entry]:
         arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due))
-        reply = await self._run(_CREATE, name, arguments, self._min_replicas)
-        return reply if type(reply) is int else _entry(*reply)
+        return self._run(_CREATE, name, arguments, self._min_replicas)
 
-    async def _replace(self, name: str, version: bytes, write: Write) -> int | None:
+    def _replace(self, name: str, version: bytes, write: Write) -> Coroutine[Any, Any, int | None]:
         arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due), version)
-        written: int | None = await self._run(_REPLACE, name, arguments, self._min_replicas)
-        return written
+        return self._run(_REPLACE, name, arguments, self._min_replicas)
 
     async def _delete(self, name: str, version: bytes) -> bool:
         return bool(await self._run(_DELETE, name, (version,), self._min_replicas))
 
-    async def _get(self, name: str) -> Entry | None:
-        reply = await self._run(_GET, name, ())
-        return None if reply is None else _entry(*reply)
+    def _get(self, name: str) -> Coroutine[Any, Any, Entry | None]:
+        return self._run(_GET, name, ())
 
     async def _due(self, limit: int | None = None) -> list[str]:
         async def read(shard: str) -> list[tuple[float, str]]:
@@ -113,6 +110,7 @@ class RedisStore(Store):
         return Command(pack(arguments), asyncio.get_running_loop().time() + self._timeout)
 
     async def _run(self, script: _Script, name: str, arguments: tuple[Any, ...], replicas: int = 0) -> Any:
+        """A script's reply: an integer, None, or an Entry."""
         loop = asyncio.get_running_loop()
         servers = self._servers.get(loop) or await self._here()
         shard, index = self._shards[name[:2]]
@@ -121,8 +119,11 @@ class RedisStore(Store):
         command = Command(packed, loop.time() + self._timeout, replicas)
         reply = await servers.call(key, command)
         if isinstance(reply, exceptions.ResponseError):
-            return await self._recover(reply, servers, command, script, key, index, arguments)
-        return reply
+            reply = await self._recover(reply, servers, command, script, key, index, arguments)
+        if type(reply) is not list:
+            return reply
+        now, value = reply
+        return Entry(value[:VERSION_BYTES], value[_HEAD:], int.from_bytes(value[VERSION_BYTES:_HEAD]), now)
 
     async def _recover(
         self, reply: Any, servers: Servers, first: Command, script: _Script, key: str, index: str, arguments: Any
@@ -216,7 +217,3 @@ def _explain(error: exceptions.ResponseError) -> str:
     if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
         return "Redis Cluster is still moving this record's slot"
     return f"Redis: {error}"
-
-
-def _entry(now: int, value: bytes) -> Entry:
-    return Entry(value[:VERSION_BYTES], value[_HEAD:], int.from_bytes(value[VERSION_BYTES:_HEAD]), now)
