@@ -101,7 +101,7 @@ async def measure(stores, flush, rounds, sizes):
             entrants = subjects if small else subjects[:4]
             samples = {subject.name: [] for subject in entrants}
             # A machine's speed can change within a second, so each round goes through the contenders several times.
-            passes = 4 if small else 1
+            passes = 3 if small else 1
             for turn in range(-1, rounds if small else min(rounds, 3)):  # The first round warms up.
                 spent = dict.fromkeys(samples, 0.0)
                 for shift in range(passes if turn >= 0 else 1):

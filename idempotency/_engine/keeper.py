@@ -18,6 +18,8 @@ class Keeper:
         self.held: set[Lease] = set()
         # By owner. A retry that meets one of these saves it first, and so needn't be told "in flight".
         self.unsaved: dict[bytes, Lease] = {}
+        # For work in a thread that holds the GIL. Several such threads at once would starve the event loop.
+        self.gil_turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at = math.inf

@@ -62,9 +62,10 @@ class Body(Struct, eq=False):
             elif len(pending) > _PIECES:
                 pending = [b"".join(pending)]
 
-    async def meaning_in_thread(self, content_type: bytes) -> bytes:
+    async def meaning_in_thread(self, content_type: bytes, gil_turn: asyncio.Lock) -> bytes:
         if self._file is None:
-            return await asyncio.to_thread(fingerprint.small_body, content_type, self.data)
+            async with gil_turn:
+                return await asyncio.to_thread(fingerprint.small_body, content_type, self.data)
         return await asyncio.to_thread(fingerprint.large_body, content_type, self)
 
     async def message_at(self, position: int) -> Message:

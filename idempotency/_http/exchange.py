@@ -231,7 +231,7 @@ class Exchange(Struct, eq=False):
             if code == "credential_mismatch":
                 self.settings.reporter.once(
                     "A key came back with other credentials, and was refused. So that a retry with a refreshed "
-                    "token gets its replay, and callers can't collide, set `caller` on IdempotencyMiddleware."
+                    "token gets its replay, and callers can't collide, set `caller` (on the gateway, `caller_header`)."
                 )
             self._refuse(code)
 

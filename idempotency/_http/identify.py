@@ -67,7 +67,7 @@ async def identify(
         if body.size <= INLINE:
             meaning = fingerprint.small_body(content_type, body.data)
         else:
-            meaning = await body.meaning_in_thread(content_type)
+            meaning = await body.meaning_in_thread(content_type, settings.engine.keeper().gil_turn)
     else:
         chosen = await _ask(policy.fingerprint, "fingerprint", scope, body)
         if not isinstance(chosen, bytes | str):
@@ -82,7 +82,7 @@ async def identify(
         if not credentials and policy.key is None:
             settings.reporter.once(
                 "A keyed request shows no credentials, so anybody who sends its key and body gets its response. "
-                "If the API has several callers, set `caller` on IdempotencyMiddleware."
+                "If the API has several callers, set `caller` (on the gateway, `caller_header`)."
             )
     keeps = policy.keep_request and not body.spooled
     return name, Record(

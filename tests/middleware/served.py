@@ -10,6 +10,7 @@ from idempotency import IdempotencyMiddleware, Policy, open_store
 from idempotency.fastapi import Idempotent
 
 ledger = Path(os.environ["LEDGER"])
+one_poller = asyncio.Lock()
 app = FastAPI(dependencies=[Depends(Idempotent())] if os.environ["ENTRY"] == "dependency" else [])
 app.add_middleware(
     IdempotencyMiddleware,
@@ -23,6 +24,8 @@ async def pay(request: Request, held: bool = False):
     size = sum([len(chunk) async for chunk in request.stream()])
     with ledger.open("a") as file:
         file.write(request.headers["idempotency-key"] + "\n")
-    while held and not ledger.with_name("go").exists():
-        await asyncio.sleep(0.02)
+    if held:
+        async with one_poller:
+            while not ledger.with_name("go").exists():
+                await asyncio.sleep(0.02)
     return {"size": size, "worker": os.getpid()}

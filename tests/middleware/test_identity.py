@@ -1,10 +1,12 @@
 import asyncio
 import logging
+import time
 
 import pytest
 from fastapi import HTTPException, Request, UploadFile
 
 from idempotency import Policy, open_store, operation
+from idempotency._http import fingerprint
 from tests.middleware.tools import Call, code, outcome, replayed
 from tests.support.asgi import client_for, eventually
 
@@ -183,6 +185,22 @@ async def test_upload_that_breaks_off_claims_nothing(build, redis_store, shared_
     call.left.set()
     await call.task
     assert (call.messages, app.runs, shared_redis.call("DBSIZE")) == ([], [], 0)
+
+
+async def test_large_json_bodies_are_parsed_one_at_a_time(build, redis_store, monkeypatch):
+    parse, parsing, overlaps = fingerprint.small_body, [], []
+
+    def slow_parse(*arguments):
+        parsing.append(1)
+        time.sleep(0.01)
+        overlaps.append(len(parsing))
+        parsing.pop()
+        return parse(*arguments)
+
+    monkeypatch.setattr(fingerprint, "small_body", slow_parse)
+    async with client_for(echo(build(redis_store))) as client:
+        await asyncio.gather(*(client.post("/pay", json=[0] * 50_000) for _ in range(6)))
+    assert overlaps == [1] * 6
 
 
 async def test_app_parses_a_spooled_upload(build, redis_store):
