@@ -6,23 +6,11 @@ from ipaddress import ip_address
 
 from starlette.types import Scope
 
+from idempotency._engine.responses import HOP_BY_HOP
 from idempotency._gateway.config import Config, Upstream
 
 Headers = list[tuple[bytes, bytes]]
 
-_HOP_BY_HOP = frozenset(
-    {
-        b"connection",
-        b"keep-alive",
-        b"proxy-authenticate",
-        b"proxy-authorization",
-        b"proxy-connection",
-        b"te",
-        b"trailer",
-        b"transfer-encoding",
-        b"upgrade",
-    }
-)
 # The server has already answered `Expect`. A redelivery's ticket is a credential, and is for the middleware alone.
 _OURS = (b"expect", b"idempotency-redelivery")
 # CGI-style servers read an underscore as a hyphen.
@@ -42,7 +30,7 @@ def end_to_end(headers: Iterable[tuple[bytes, bytes]], keep: Iterable[bytes] = (
     """Without those that describe one connection. Naming a header of `keep` in `Connection` does not remove it."""
     headers = [(name.lower(), value.strip()) for name, value in headers]
     named = {word.strip().lower() for name, value in headers if name == b"connection" for word in value.split(b",")}
-    dropped = _HOP_BY_HOP | named.difference(keep)
+    dropped = HOP_BY_HOP | named.difference(keep)
     if any(name == b"transfer-encoding" for name, _ in headers):
         dropped |= {b"content-length"}
     return [(name, value) for name, value in headers if name not in dropped]

@@ -27,7 +27,7 @@ _TRIES = 2
 pack: Callable[[Any], bytes] = hiredis.pack_command
 
 
-class Command(Struct, gc=False):
+class Command(Struct, eq=False):
     """`replicas` must have the write before it counts. A script says that it wrote by returning an integer."""
 
     packed: bytes
