@@ -59,7 +59,6 @@ class IdempotencyMiddleware:
             on_store_error=on_store_error,
             on_event=on_event,
         )
-        self._key_header = self._settings.key_header
         self._other_headers: set[bytes] = set()
         self._has_seen_app = False
 
@@ -81,8 +80,11 @@ class IdempotencyMiddleware:
                 return await (await self._probe(ticket))(scope, receive, send)
             return await self.app(scope, receive, send)
 
-        headers = dict(scope["headers"])
-        keyed = self._key_header in headers or (not self._other_headers.issuperset(headers) and self._is_keyed(headers))
+        keyed, others = False, self._other_headers
+        for name, _ in scope["headers"]:
+            if name not in others and self._is_ours(name):
+                keyed = True
+                break
         if keyed or rules.keyless_matters:
             plan = rules.plan(scope)
             if plan is None:
@@ -98,13 +100,12 @@ class IdempotencyMiddleware:
                     scope[_OPERATION] = exchange.operation
         await self.app(scope, receive, hiding_set_outcome(send))
 
-    def _is_keyed(self, names: Iterable[bytes]) -> bool:
-        """It learns the other names as they are spelled, so that most keyless requests need no loop in Python."""
-        for name in names:
-            if name.lower() in (self._key_header, TICKET):
-                return True
-            if len(self._other_headers) < 1000 and len(name) < 100:
-                self._other_headers.add(name)
+    def _is_ours(self, name: bytes) -> bool:
+        """Other names are remembered as they are spelled, which spares most requests this call."""
+        if name.lower() in (self._settings.key_header, TICKET):
+            return True
+        if len(self._other_headers) < 1000 and len(name) < 100:
+            self._other_headers.add(name)
         return False
 
     def _see_app(self, scope: Scope) -> None:

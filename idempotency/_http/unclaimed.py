@@ -14,7 +14,8 @@ _SET_OUTCOME = b"idempotency-set-outcome"
 def hiding_set_outcome(send: Send) -> Send:
     """A handler sets the header whether or not the request has a key, and it is never meant for the client."""
 
-    def hide(message: Message) -> Awaitable[None]:
+    # Quoted, because annotations are evaluated each time that the function is made.
+    def hide(message: "Message") -> "Awaitable[None]":
         if "headers" in message:
             headers = message["headers"]
             if type(headers) is not list:
