@@ -219,7 +219,7 @@ def _denied(check: str) -> Finding:
 
 def _examine_sqlite(path: Path) -> Iterator[Finding]:
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", 5, uri=True)) as db:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", timeout=5, uri=True)) as db:
             db.execute("SELECT 1 FROM idempotency_records LIMIT 0")
             (damage,) = db.execute("PRAGMA quick_check(1)").fetchone()
     except sqlite3.Error as error:

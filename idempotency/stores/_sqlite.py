@@ -187,7 +187,7 @@ class _File:
 
     def _connect(self) -> sqlite3.Connection:
         if self.must_exist:
-            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=rw", self._timeout, uri=True)) as db:
+            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode=rw", timeout=self._timeout, uri=True)) as db:
                 db.execute("SELECT 1 FROM idempotency_records LIMIT 0")
         deadline = time.monotonic() + self._timeout
         while True:
