@@ -33,8 +33,8 @@ async def fill(store, numbers, endings):
             "running", key, os.urandom(16), *route.split(), caller="acme", route=route, created=now, started=now
         )
         record = transitions.end(running, None, endings[number % len(endings)], now)
-        name = operation_id(store._prefix, "acme", "", key)
-        await store._create(name, to_write(store, name, record, now))
+        name = operation_id(store._backend.prefix, "acme", "", key)
+        await store._backend.create(name, to_write(store._backend, name, record, now))
 
     for start in range(0, len(numbers), 500):
         await asyncio.gather(*map(write, numbers[start : start + 500]))
@@ -57,7 +57,7 @@ async def measure(label, url, settled, opened):
         assert len([case async for case in cases.list(limit=50)]) == 50
 
     def command(name):
-        line = [sys.executable, "-m", "idempotency", name, "--store", url, "--prefix", store._prefix]
+        line = [sys.executable, "-m", "idempotency", name, "--store", url, "--prefix", store._backend.prefix]
         return lambda: asyncio.to_thread(subprocess.run, line, check=True, capture_output=True)
 
     async def row(settled, opened, rounds):

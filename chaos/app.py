@@ -12,7 +12,7 @@ from starlette.responses import Response
 from chaos.ledger import Ledger
 from chaos.workers import serve
 from idempotency import Done, IdempotencyMiddleware, NotDone, Policy, open_store, operation
-from idempotency.stores._redis import store as redis_store
+from idempotency.stores._redis import backend as redis_store
 
 ledger = Ledger(os.environ["CHAOS_LEDGER"])
 LEASE = float(os.environ["CHAOS_LEASE"])

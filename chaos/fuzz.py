@@ -16,8 +16,8 @@ from urllib.parse import parse_qsl, quote, quote_plus
 from starlette.responses import Response
 
 from idempotency import Cases, IdempotencyMiddleware, Policy, open_store, operation
-from idempotency._http import fingerprint
-from idempotency.stores._base import Write
+from idempotency._http.request import fingerprint
+from idempotency.stores._backend import Write
 
 SPLINTERS = [
     *(bytes([byte]) for byte in b'"\\:,[]{}0-.e &=%+;\t\0\x7f\x80\x91\xc0\xc1\xc3\xdb\xff'),
@@ -163,10 +163,10 @@ async def records(random):
     """A damaged record never runs again, crashes a retry, or stops an operator from listing the other cases."""
     site = Site(*random.choice([(201, b"paid"), (402, b"no"), (500, b"")] * 5 + [(201, b"x" * 70_000)]))
     await site.post()
-    [name] = await anext(site.store._scan())
-    entry = await site.store._get(name)
+    [name] = await anext(site.store._backend.scan())
+    entry = await site.store._backend.get(name)
     data = damage(random, entry.data)
-    await site.store._replace(name, entry.version, Write(os.urandom(8), data, None, 0))
+    await site.store._backend.replace(name, entry.version, Write(os.urandom(8), data, None, 0))
     try:
         cases = Cases(site.store)
         await cases.status()

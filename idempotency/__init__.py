@@ -1,10 +1,10 @@
 """Idempotency-Key middleware for FastAPI, Starlette and any ASGI app."""
 
+from idempotency._cases.case import Case
+from idempotency._cases.cases import Cases
 from idempotency._core.errors import ConflictError, NotFoundError, StoreError
 from idempotency._core.events import Event
 from idempotency._core.policy import Policy
-from idempotency._engine.case import Case
-from idempotency._engine.cases import Cases
 from idempotency._engine.operation import Done, NotDone, Operation, StillUnknown
 from idempotency._http.middleware import IdempotencyMiddleware, operation
 from idempotency.stores._open import open_store

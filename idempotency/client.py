@@ -14,8 +14,8 @@ try:
 except ImportError as error:
     raise missing_extra("client") from error
 
+from idempotency._client.advice import History, NextStep, read_error, read_response
 from idempotency._client.call import EXTENSION, Call, Settings
-from idempotency._client.steps import History, NextStep, read_error, read_response
 
 __all__ = ["AsyncRetryTransport", "NextStep", "RetryTransport", "next_step"]
 

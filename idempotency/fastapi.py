@@ -9,11 +9,11 @@ from starlette.types import ASGIApp
 from idempotency._core.errors import missing_extra
 from idempotency._core.policy import Policy
 from idempotency._engine.operation import Operation
-from idempotency._http.app_routes import Claimant, layers
 from idempotency._http.exchange import NO_CALLER, Exchange
 from idempotency._http.middleware import EXCHANGE, SETTINGS, IdempotencyMiddleware
 from idempotency._http.openapi import describe
-from idempotency._http.rules import CLAIMANTS, SAFE_METHODS
+from idempotency._http.routing.app_routes import Claimant, layers
+from idempotency._http.routing.rules import CLAIMANTS, SAFE_METHODS
 
 try:
     from fastapi import Depends, HTTPException

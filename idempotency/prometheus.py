@@ -11,13 +11,13 @@ from concurrent import futures
 from starlette.requests import Request
 from starlette.responses import Response
 
+from idempotency._cases.case import OPEN, Status
+from idempotency._cases.cases import Cases
 from idempotency._core.errors import StoreError, missing_extra
 from idempotency._core.events import Event
-from idempotency._engine.case import OPEN, Status
-from idempotency._engine.cases import Cases
 from idempotency._engine.reporter import logger
-from idempotency.stores._base import Store
 from idempotency.stores._open import as_store
+from idempotency.stores._store import Store
 
 try:
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram

@@ -8,11 +8,11 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from idempotency._cases.case import Case, Change
+from idempotency._cases.cases import Cases
 from idempotency._cli.options import Shared
 from idempotency._cli.output import Exit, complain, counted, emit, named, say
 from idempotency._core.errors import ConflictError, NotFoundError
-from idempotency._engine.case import Case, Change
-from idempotency._engine.cases import Cases
 
 
 async def select(cases: Cases, key: str | None, filters: dict[str, Any], everything: bool) -> list[Case]:

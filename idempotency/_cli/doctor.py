@@ -16,9 +16,10 @@ from redis import exceptions
 from idempotency._cli.options import Shared, shared_options
 from idempotency._cli.output import Exit, emit, say
 from idempotency._core.errors import StoreError
+from idempotency.stores._open import backend_of
+from idempotency.stores._redis.backend import RedisBackend, parse_info
 from idempotency.stores._redis.link import Link
-from idempotency.stores._redis.store import RedisStore, parse_info
-from idempotency.stores._sqlite import SQLiteStore
+from idempotency.stores._sqlite import SQLiteBackend
 
 Result = Literal["ok", "warning", "problem", "can't tell"]
 
@@ -48,12 +49,12 @@ async def doctor(shared: Shared) -> int | None:
 
     Use the app's own URL and prefix. Exits with 1 if it finds a problem, and 5 if a server is out of reach.
     """
-    store = shared.open()
+    store = backend_of(shared.open())
     try:
-        if isinstance(store, RedisStore):
+        if isinstance(store, RedisBackend):
             servers = await _examine_redis(store)
         else:
-            assert isinstance(store, SQLiteStore)
+            assert isinstance(store, SQLiteBackend)
             servers = {str(store._file.path): list(_examine_sqlite(store._file.path))}
     finally:
         await store.aclose()
@@ -72,7 +73,7 @@ async def doctor(shared: Shared) -> int | None:
     return Exit.STORE if "reachability" in problems else Exit.ATTENTION if problems else None
 
 
-async def _examine_redis(store: RedisStore) -> dict[str, list[Finding]]:
+async def _examine_redis(store: RedisBackend) -> dict[str, list[Finding]]:
     async def examine(link: Link) -> list[Finding]:
         try:
             return [finding async for finding in _Primary(store, link).examine()]
@@ -81,7 +82,7 @@ async def _examine_redis(store: RedisStore) -> dict[str, list[Finding]]:
 
     store._warn_of_eviction = False
     try:
-        links = await store._primaries()
+        links = await store.primaries()
     except StoreError as error:
         return {"Redis": [_unreachable(error)]}
     return dict(zip(links, await asyncio.gather(*map(examine, links.values())), strict=True))
@@ -93,7 +94,7 @@ def _unreachable(error: StoreError) -> Finding:
 
 
 class _Primary:
-    def __init__(self, store: RedisStore, link: Link) -> None:
+    def __init__(self, store: RedisBackend, link: Link) -> None:
         self._store = store
         self._link = link
         self._info: dict[str, str] = {}
@@ -134,7 +135,7 @@ class _Primary:
         return Finding("version", "ok", f"Redis {version}")
 
     async def _permissions(self) -> Finding:
-        key = f"{self._store._prefix}:{{00}}:due"
+        key = f"{self._store.prefix}:{{00}}:due"
         denied = []
         for line in (*_NEEDED, *(["ASKING"] if self._store._is_cluster else []), "WAIT 1 1"):
             words = [key if word == "KEY" else word for word in line.split()]
@@ -149,7 +150,7 @@ class _Primary:
             return Finding("permissions", "warning", "WAIT is denied.", "Allow +wait if the app sets min_replicas.")
         if denied:
             rules = " ".join(f"+{name.lower()}" for name in denied)
-            remedy = f"Allow ~{self._store._prefix}:* {rules}."
+            remedy = f"Allow ~{self._store.prefix}:* {rules}."
             return Finding("permissions", "problem", f"Denied under this prefix: {', '.join(denied)}.", remedy)
         return Finding("permissions", "ok", "Every command that the store needs is allowed.")
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
+from idempotency._cases.case import OPEN, Case, Status
+from idempotency._cases.cases import Cases
 from idempotency._cli.options import Shared, caller_option, duration, filter_options, route_option, shared_options
 from idempotency._cli.output import Exit, age, counted, emit, fields, moment, say, table
-from idempotency._engine.case import OPEN, Case, Status
-from idempotency._engine.cases import Cases
 
 _PAGE = 50
 _GROUPS = 20

@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from idempotency._engine.case import OPEN
-from idempotency.stores._base import Store
-from idempotency.stores._memory import MemoryStore
-from idempotency.stores._open import existing, open_store
+from idempotency._cases.case import OPEN
+from idempotency.stores._memory import MemoryBackend
+from idempotency.stores._open import backend_of, existing, open_store
+from idempotency.stores._store import Store
 
 Command = Callable[..., Any]
 
@@ -39,7 +39,7 @@ class Shared:
             store = open_store(self.url, prefix=self.prefix, timeout=5, encryption_keys=keys)
         except (ValueError, TypeError, ImportError) as error:
             raise click.UsageError(str(error).replace("encryption_keys", "IDEMPOTENCY_ENCRYPTION_KEYS")) from None
-        if isinstance(store, MemoryStore):
+        if isinstance(backend_of(store), MemoryBackend):
             raise click.UsageError("A memory:// store lives inside the app's process, where no command can see it.")
         return existing(store)
 

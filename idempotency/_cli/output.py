@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from idempotency._engine.case import Case
+from idempotency._cases.case import Case
 
 _STYLES = {"unknown": "red", "unreadable": "red", "parked": "yellow", "overdue": "yellow", "done": "green"}
 

@@ -11,6 +11,8 @@ from typing import Any
 import click
 from starlette.responses import Response
 
+from idempotency._cases.case import Case, Change
+from idempotency._cases.cases import Cases
 from idempotency._cli import bulk
 from idempotency._cli.options import (
     Shared,
@@ -24,8 +26,6 @@ from idempotency._cli.options import (
     words,
 )
 from idempotency._cli.output import Exit, complain, counted, emit, say
-from idempotency._engine.case import Case, Change
-from idempotency._engine.cases import Cases
 from idempotency._engine.operation import Done, NotDone, Operation, Reconcile, StillUnknown
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import tenacity
 
-from idempotency._client.steps import (
+from idempotency._client.advice import (
     LIBRARIES,
     SAFE_METHODS,
     History,

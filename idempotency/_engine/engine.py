@@ -16,7 +16,7 @@ from idempotency._engine.keeper import Keeper
 from idempotency._engine.lease import ROUNDS, Lease
 from idempotency._engine.records import from_entry, to_write
 from idempotency._engine.reporter import Reporter
-from idempotency.stores._base import VERSION_BYTES, Entry, Store
+from idempotency.stores._backend import VERSION_BYTES, Backend, Entry
 
 
 class Answer(Struct, frozen=True, gc=False):
@@ -39,7 +39,7 @@ def new_owner() -> bytes:
 
 
 class Engine:
-    def __init__(self, store: Store, reporter: Reporter) -> None:
+    def __init__(self, store: Backend, reporter: Reporter) -> None:
         self.store = store
         self.reporter = reporter
         self._keepers: dict[asyncio.AbstractEventLoop, Keeper] = {}
@@ -55,14 +55,14 @@ class Engine:
 
     async def aclose(self) -> None:
         if keeper := self._keepers.pop(asyncio.get_running_loop(), None):
-            await keeper.close(self.store._timeout)
+            await keeper.close(self.store.timeout)
 
     async def claim(self, name: str, claim: Record, can_check: bool, or_run: bool = False) -> Answer:
         """Start an attempt, or say why not. Raises StoreError or UnreadableError, and then nothing may run."""
         for _ in range(ROUNDS):
             write = to_write(self.store, name, claim, 0, claim.owner)
             try:
-                entry = await self.store._create(name, write)
+                entry = await self.store.create(name, write)
             except BaseException as error:
                 lease = self._lease(name, claim, None, write.version, time.time_ns() // 1_000_000)
                 if or_run and isinstance(error, StoreError):
@@ -88,7 +88,7 @@ class Engine:
     async def claim_with_ticket(self, name: str, claim: Record) -> Answer:
         """Like `claim`, but it never makes a new operation."""
         for _ in range(ROUNDS):
-            entry = await self.store._get(name)
+            entry = await self.store.get(name)
             if entry is None:
                 return Answer("redelivery_refused", claim)
             record = from_entry(self.store, name, entry)
@@ -104,7 +104,7 @@ class Engine:
         write = to_write(self.store, name, running, entry.now)
         lease = self._lease(name, running, before, write.version, entry.now)
         try:
-            written = await self.store._replace(name, entry.version, write)
+            written = await self.store.replace(name, entry.version, write)
         except BaseException as error:
             if not isinstance(error, NotSentError):
                 lease.withdraw()
@@ -115,14 +115,14 @@ class Engine:
         return lease
 
     async def read(self, name: str) -> Record | None:
-        entry = await self.store._get(name)
+        entry = await self.store.get(name)
         return from_entry(self.store, name, entry) if entry else None
 
     async def _arrive(self, name: str, claim: Record, entry: Entry, record: Record, can_check: bool) -> Answer | None:
         """None means that the record changed under us."""
         unsaved = self.keeper().unsaved.get(record.owner)
         if unsaved is not None and record.state in ("running", "unknown") and await unsaved.flush():
-            fresh = await self.store._get(name)
+            fresh = await self.store.get(name)
             if fresh is None:
                 return None
             entry, record = fresh, from_entry(self.store, name, fresh)
@@ -137,7 +137,7 @@ class Engine:
         # The refusal stands whether or not it can be counted.
         try:
             write = to_write(self.store, name, changed, entry.now)
-            if await self.store._replace(name, entry.version, write) is None:
+            if await self.store.replace(name, entry.version, write) is None:
                 self.keeper().spawn(self._count_later(name, changed.owner))
             elif changed.state != record.state or _first_to_see_crash(record):
                 self.reporter.opened(name, changed)
@@ -150,12 +150,12 @@ class Engine:
         for _ in range(ROUNDS):
             await asyncio.sleep(os.urandom(1)[0] / 2000)
             try:
-                entry = await self.store._get(name)
+                entry = await self.store.get(name)
                 record = entry and from_entry(self.store, name, entry)
                 if not entry or not record or record.owner != owner or record.state not in ("unknown", "parked"):
                     return
                 write = to_write(self.store, name, transitions.turned_away(record), entry.now)
-                if await self.store._replace(name, entry.version, write) is not None:
+                if await self.store.replace(name, entry.version, write) is not None:
                     return
             except (StoreError, UnreadableError):
                 return

@@ -17,7 +17,7 @@ from idempotency._core.transitions import Ending
 from idempotency._engine.keeper import Keeper
 from idempotency._engine.records import from_entry, to_write
 from idempotency._engine.reporter import Reporter
-from idempotency.stores._base import VERSION_BYTES, Store
+from idempotency.stores._backend import VERSION_BYTES, Backend
 
 ROUNDS = 30
 _RETRY_AT_MOST = 0.5
@@ -26,7 +26,7 @@ _BACKLOG = 10_000
 
 
 class Lease(Struct, eq=False):
-    _store: Store
+    _store: Backend
     _reporter: Reporter
     _keeper: Keeper
     name: str
@@ -150,16 +150,16 @@ class Lease(Struct, eq=False):
                 now = self.now()
                 record = self._wanted(now)
                 if record is None:
-                    if self._version is None or await self._store._delete(self.name, self._version):
+                    if self._version is None or await self._store.delete(self.name, self._version):
                         self._version = None
                         return True
                 else:
                     write = to_write(self._store, self.name, record, now, self._next_version())
                     written: object
                     if self._version is None:  # Lost by the store, or removed by our own earlier result.
-                        written = await self._store._create(self.name, write)
+                        written = await self._store.create(self.name, write)
                     else:
-                        written = await self._store._replace(self.name, self._version, write)
+                        written = await self._store.replace(self.name, self._version, write)
                     if isinstance(written, int):
                         self._version = write.version
                         if record.opened:
@@ -197,7 +197,7 @@ class Lease(Struct, eq=False):
 
     async def _look(self) -> bool:
         """Read the record again. False if it belongs to somebody else."""
-        entry = await self._store._get(self.name)
+        entry = await self._store.get(self.name)
         if entry is None:
             self._version = None
             return True

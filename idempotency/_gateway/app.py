@@ -22,6 +22,7 @@ from idempotency._gateway.problems import problem
 from idempotency._gateway.proxy import CutOffError, Proxy
 from idempotency._gateway.routing import Routing
 from idempotency.prometheus import Metrics
+from idempotency.stores._open import backend_of
 
 
 class Gateway:
@@ -99,7 +100,7 @@ class Gateway:
 
     async def _health(self) -> Response:
         try:
-            await self._store._get("0" * 32)
+            await backend_of(self._store).get("0" * 32)
         except StoreError:
             return JSONResponse({"store": "unavailable"}, 200 if self._settings.on_store_error == "run" else 503)
         return JSONResponse({"store": "ok"})

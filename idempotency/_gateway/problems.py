@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from idempotency._http.problems import Problem, problem_response
+from idempotency._http.response.problems import Problem, problem_response
 
 _PROBLEMS = {
     "request_invalid": (400, "rejected", "fix_request", "Request can't be forwarded"),

@@ -9,7 +9,7 @@ from itertools import product
 from urllib.parse import unquote
 
 from idempotency._gateway.config import Config
-from idempotency._http.rules import Rules
+from idempotency._http.routing.rules import Rules
 
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")
 _ODD = re.compile(r"%2f|%5c|%3b|//|[\\;]", re.IGNORECASE)

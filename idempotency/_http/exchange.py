@@ -21,15 +21,15 @@ from idempotency._engine.lease import Lease
 from idempotency._engine.operation import Operation, reconcile
 from idempotency._engine.reporter import logger
 from idempotency._http import tracing
-from idempotency._http.body import Body
-from idempotency._http.capture import Capture
-from idempotency._http.headers import RequestHeaders
-from idempotency._http.identify import call_hook, caller_name, identify
-from idempotency._http.problems import Refusal, problem_response
-from idempotency._http.replay import Replay, narrow_accept_encoding
-from idempotency._http.rules import Plan
+from idempotency._http.request.body import Body
+from idempotency._http.request.headers import RequestHeaders
+from idempotency._http.request.identify import call_hook, caller_name, identify
+from idempotency._http.response.capture import Capture
+from idempotency._http.response.problems import Refusal, problem_response
+from idempotency._http.response.replay import Replay, narrow_accept_encoding
+from idempotency._http.response.unclaimed import label_unclaimed
+from idempotency._http.routing.rules import Plan
 from idempotency._http.settings import Settings
-from idempotency._http.unclaimed import label_unclaimed
 
 NO_CALLER: Any = object()
 # With these, a response's body or its end would bypass us.

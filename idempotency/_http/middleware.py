@@ -6,21 +6,21 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from idempotency._cases import redelivery
 from idempotency._core import transitions
 from idempotency._core.errors import StoreError, UnreadableError
 from idempotency._core.policy import Policy
-from idempotency._engine import redelivery
 from idempotency._engine.operation import Operation
 from idempotency._engine.reporter import Hook
-from idempotency._http.app_routes import layers, router_of
 from idempotency._http.exchange import Exchange
-from idempotency._http.headers import TICKET
 from idempotency._http.openapi import describe
-from idempotency._http.problems import problem_response
-from idempotency._http.rules import Rules
+from idempotency._http.request.headers import TICKET
+from idempotency._http.response.problems import problem_response
+from idempotency._http.response.unclaimed import hiding_set_outcome
+from idempotency._http.routing.app_routes import layers, router_of
+from idempotency._http.routing.rules import Rules
 from idempotency._http.settings import Caller, Settings
-from idempotency._http.unclaimed import hiding_set_outcome
-from idempotency.stores._base import Store
+from idempotency.stores._store import Store
 
 # Where a request's scope holds the Settings that it has passed, its Exchange while we protect it, and its
 # Operation afterwards.

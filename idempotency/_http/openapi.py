@@ -7,8 +7,8 @@ from typing import Any
 
 from idempotency._core.record import OUTCOMES
 from idempotency._engine.reporter import logger
-from idempotency._http.app_routes import AppRoutes, router_of
-from idempotency._http.rules import Plan
+from idempotency._http.routing.app_routes import AppRoutes, router_of
+from idempotency._http.routing.rules import Plan
 from idempotency._http.settings import Settings
 
 Json = dict[str, Any]

@@ -8,11 +8,11 @@ from starlette.requests import Request
 from idempotency._engine.engine import Engine
 from idempotency._engine.reporter import Hook, Reporter
 from idempotency._engine.waiting import Waiting
-from idempotency._http.headers import Roles
-from idempotency._http.problems import PROBLEMS, Problem
-from idempotency._http.rules import Rules
-from idempotency.stores._base import Store
-from idempotency.stores._open import as_store
+from idempotency._http.request.headers import Roles
+from idempotency._http.response.problems import PROBLEMS, Problem
+from idempotency._http.routing.rules import Rules
+from idempotency.stores._open import backend_of
+from idempotency.stores._store import Store
 
 Caller = Callable[[Request], str | Awaitable[str | None] | None]
 
@@ -48,7 +48,7 @@ class Settings:
         self.roles = Roles(self.key_header)
         self.run_unprotected = on_store_error == "run"
         self.reporter = Reporter(hooks)
-        self.engine = Engine(as_store(store), self.reporter)
+        self.engine = Engine(backend_of(store), self.reporter)
         self.waiting = Waiting(self.engine)
         statuses = {
             "in_flight": in_flight_status,

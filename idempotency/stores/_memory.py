@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from idempotency.stores._base import KEEP, Entry, Store, Write
+from idempotency.stores._backend import KEEP, Backend, Entry, Write
 
 
 class _Row(NamedTuple):
@@ -15,7 +15,7 @@ class _Row(NamedTuple):
     expires: int | None
 
 
-class MemoryStore(Store):
+class MemoryBackend(Backend):
     """For tests: one process, and gone with it."""
 
     def __init__(self, prefix: str, timeout: float | timedelta, encryption_keys: Sequence[str | bytes]) -> None:
@@ -25,7 +25,7 @@ class MemoryStore(Store):
         self._due_times: dict[str, int] = {}
         self._expiries: list[tuple[int, str]] = []
 
-    async def _create(self, name: str, write: Write) -> int | Entry:
+    async def create(self, name: str, write: Write) -> int | Entry:
         with self._lock:
             now = self._purge()
             row = self._rows.get(name)
@@ -33,7 +33,7 @@ class MemoryStore(Store):
                 return self._put(name, write, now)
             return row.written if row.version == write.version else Entry(row.version, row.data, row.written, now)
 
-    async def _replace(self, name: str, version: bytes, write: Write) -> int | None:
+    async def replace(self, name: str, version: bytes, write: Write) -> int | None:
         with self._lock:
             now = self._purge()
             row = self._rows.get(name)
@@ -41,25 +41,25 @@ class MemoryStore(Store):
                 return None
             return self._put(name, write, now) if row.version == version else row.written
 
-    async def _delete(self, name: str, version: bytes) -> bool:
+    async def delete(self, name: str, version: bytes) -> bool:
         with self._lock:
             self._purge()
             if name in self._rows and self._rows[name].version == version:
                 self._remove(name)
             return name not in self._rows
 
-    async def _get(self, name: str) -> Entry | None:
+    async def get(self, name: str) -> Entry | None:
         with self._lock:
             now = self._purge()
             row = self._rows.get(name)
             return row and Entry(row.version, row.data, row.written, now)
 
-    async def _due(self, limit: int | None = None) -> list[str]:
+    async def due(self, limit: int | None = None) -> list[str]:
         with self._lock:
             self._purge()
             return sorted(self._due_times, key=lambda name: (self._due_times[name], name))[:limit]
 
-    async def _scan(self) -> AsyncIterator[list[str]]:
+    async def scan(self) -> AsyncIterator[list[str]]:
         with self._lock:
             self._purge()
             names = list(self._rows)

@@ -1,11 +1,12 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-from idempotency.stores._base import Store
-from idempotency.stores._memory import MemoryStore
+from idempotency.stores._backend import Backend
+from idempotency.stores._memory import MemoryBackend
 from idempotency.stores._redis.store import RedisStore
 from idempotency.stores._redis.urls import SCHEMES, client_for
-from idempotency.stores._sqlite import SQLiteStore
+from idempotency.stores._sqlite import SQLiteBackend
+from idempotency.stores._store import Store
 
 
 def open_store(
@@ -33,18 +34,22 @@ def open_store(
     if min_replicas:
         raise ValueError(f"min_replicas needs Redis: a {scheme} store has no replicas")
     if scheme == "memory":
-        return MemoryStore(prefix, timeout, encryption_keys)
+        return Store(MemoryBackend(prefix, timeout, encryption_keys))
     if not rest.startswith("/") or rest.endswith(("/", ":memory:")):
         raise ValueError("store must name a file: sqlite:///relative/path.db or sqlite:////absolute/path.db")
-    return SQLiteStore(rest[1:], prefix, timeout, encryption_keys)
+    return Store(SQLiteBackend(rest[1:], prefix, timeout, encryption_keys))
 
 
 def existing(store: Store) -> Store:
     """For an operator's tools, to which a mistyped SQLite path must be an error and not an empty store."""
-    if isinstance(store, SQLiteStore):
-        store._file.must_exist = True
+    if isinstance(backend := backend_of(store), SQLiteBackend):
+        backend._file.must_exist = True
     return store
 
 
 def as_store(store: str | Store) -> Store:
     return store if isinstance(store, Store) else open_store(store)
+
+
+def backend_of(store: str | Store) -> Backend:
+    return as_store(store)._backend

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from idempotency._core.errors import NotSentError, StoreError
-from idempotency.stores._base import KEEP, Entry, Store, Write
+from idempotency.stores._backend import KEEP, Backend, Entry, Write
 
 T = TypeVar("T")
 
@@ -40,17 +40,17 @@ WHERE rowid IN (SELECT rowid FROM idempotency_records WHERE expires <= ? LIMIT 1
 _BATCH = 500
 
 
-class SQLiteStore(Store):
+class SQLiteBackend(Backend):
     """For the worker processes of one host."""
 
     def __init__(
         self, path: str, prefix: str, timeout: float | timedelta, encryption_keys: Sequence[str | bytes]
     ) -> None:
         super().__init__(prefix, timeout, encryption_keys)
-        self._file = _File(Path(path).absolute(), self._timeout)
+        self._file = _File(Path(path).absolute(), self.timeout)
         weakref.finalize(self, self._file.close)
 
-    async def _create(self, name: str, write: Write) -> int | Entry:
+    async def create(self, name: str, write: Write) -> int | Entry:
         def create(db: sqlite3.Connection, now: int) -> int | Entry:
             entry = self._read(db, now, name)
             if entry is None:
@@ -59,7 +59,7 @@ class SQLiteStore(Store):
 
         return await self._file.run(create, writes=True)
 
-    async def _replace(self, name: str, version: bytes, write: Write) -> int | None:
+    async def replace(self, name: str, version: bytes, write: Write) -> int | None:
         def replace(db: sqlite3.Connection, now: int) -> int | None:
             entry = self._read(db, now, name)
             if entry is None or entry.version not in (version, write.version):
@@ -68,26 +68,26 @@ class SQLiteStore(Store):
 
         return await self._file.run(replace, writes=True)
 
-    async def _delete(self, name: str, version: bytes) -> bool:
+    async def delete(self, name: str, version: bytes) -> bool:
         def delete(db: sqlite3.Connection, now: int) -> bool:
             query = "DELETE FROM idempotency_records WHERE prefix = ? AND name = ? AND version = ?"
-            db.execute(query, (self._prefix, name, version))
+            db.execute(query, (self.prefix, name, version))
             return self._read(db, now, name) is None
 
         return await self._file.run(delete, writes=True)
 
-    async def _get(self, name: str) -> Entry | None:
+    async def get(self, name: str) -> Entry | None:
         return await self._file.run(lambda db, now: self._read(db, now, name))
 
-    async def _get_many(self, names: Sequence[str]) -> list[Entry | None]:
+    async def get_many(self, names: Sequence[str]) -> list[Entry | None]:
         return await self._file.run(lambda db, now: [self._read(db, now, name) for name in names])
 
-    async def _due(self, limit: int | None = None) -> list[str]:
+    async def due(self, limit: int | None = None) -> list[str]:
         query = """SELECT name FROM idempotency_records INDEXED BY idempotency_due
         WHERE prefix = ? AND due IS NOT NULL ORDER BY due, name LIMIT ?"""
         return await self._names(query, -1 if limit is None else limit)
 
-    async def _scan(self) -> AsyncIterator[list[str]]:
+    async def scan(self) -> AsyncIterator[list[str]]:
         query = "SELECT name FROM idempotency_records WHERE prefix = ? AND name > ? ORDER BY name LIMIT 500"
         names = [""]
         while names := await self._names(query, names[-1]):
@@ -97,12 +97,12 @@ class SQLiteStore(Store):
         await asyncio.to_thread(self._file.close)
 
     async def _names(self, query: str, argument: object) -> list[str]:
-        return await self._file.run(lambda db, now: [name for (name,) in db.execute(query, (self._prefix, argument))])
+        return await self._file.run(lambda db, now: [name for (name,) in db.execute(query, (self.prefix, argument))])
 
     def _read(self, db: sqlite3.Connection, now: int, name: str) -> Entry | None:
         query = """SELECT version, CAST(data AS BLOB), written FROM idempotency_records
         WHERE prefix = ? AND name = ? AND (expires IS NULL OR expires > ?)"""
-        row = db.execute(query, (self._prefix, name, now)).fetchone()
+        row = db.execute(query, (self.prefix, name, now)).fetchone()
         return None if row is None else Entry(row[0], row[1], row[2], now)
 
     def _put(self, db: sqlite3.Connection, now: int, name: str, write: Write) -> int:
@@ -111,7 +111,7 @@ class SQLiteStore(Store):
         due = excluded.due, data = excluded.data, expires = CASE WHEN ? THEN expires ELSE excluded.expires END"""
         expires = None if write.ttl is None or write.ttl == KEEP else now + write.ttl
         due = None if write.due is None else now + write.due
-        db.execute(query, (self._prefix, name, write.version, now, expires, due, write.data, write.ttl == KEEP))
+        db.execute(query, (self.prefix, name, write.version, now, expires, due, write.data, write.ttl == KEEP))
         return now
 
 

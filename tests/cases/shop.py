@@ -89,7 +89,7 @@ async def listed(cases, **filters):
 
 
 async def stored_bytes(store):
-    return b"".join([(await store._get(name)).data async for names in store._scan() for name in names])
+    return b"".join([(await store._backend.get(name)).data async for names in store._backend.scan() for name in names])
 
 
 def code(response):

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from idempotency import Cases, NotFoundError, StoreError
-from idempotency.stores._base import Write
+from idempotency.stores._backend import Write
 from tests.cases.shop import Shop, code, listed, stored_bytes, tenant
 from tests.support.asgi import eventually
 
@@ -126,9 +126,9 @@ async def test_status_and_list_never_read_settled_records(store, cases, monkeypa
     shop = Shop(store)
     await asyncio.gather(*(shop.post(f"k{number}") for number in range(20)))
     await shop.post(then="raise")
-    read, get = [], store._get_many
-    monkeypatch.setattr(store, "_get_many", lambda names: read.extend(names) or get(names))
-    monkeypatch.setattr(store, "_scan", None)
+    read, get = [], store._backend.get_many
+    monkeypatch.setattr(store._backend, "get_many", lambda names: read.extend(names) or get(names))
+    monkeypatch.setattr(store._backend, "scan", None)
 
     await cases.status()
     [case] = await listed(cases)
@@ -165,7 +165,9 @@ async def test_a_damaged_case_is_listed_and_can_be_discarded_by_force(store, cas
     shop = Shop(store)
     await shop.post(then="raise")
     name = (await cases.get("k")).id
-    await store._replace(name, (await store._get(name)).version, Write(os.urandom(8), b"\x01junk", None, 0))
+    await store._backend.replace(
+        name, (await store._backend.get(name)).version, Write(os.urandom(8), b"\x01junk", None, 0)
+    )
 
     assert [case.state for case in await listed(cases)] == ["unreadable"]
     assert (await cases.status()).counts["unreadable"] == 1

@@ -107,7 +107,7 @@ async def test_evidence_about_one_attempt_does_not_settle_a_later_one(store, cas
 
 
 async def test_a_worker_that_ends_between_the_read_and_the_write_wins(store, cases, monkeypatch):
-    shop, replace = Shop(store), store._replace
+    shop, replace = Shop(store), store._backend.replace
     async with shop.hanging() as request:
 
         async def let_the_worker_in_first(*arguments):
@@ -116,7 +116,7 @@ async def test_a_worker_that_ends_between_the_read_and_the_write_wins(store, cas
             await request
             return await replace(*arguments)
 
-        monkeypatch.setattr(store, "_replace", let_the_worker_in_first)
+        monkeypatch.setattr(store._backend, "replace", let_the_worker_in_first)
         with pytest.raises(ConflictError, match="already done"):
             await settle(cases, "release", force=True)
     assert ((await shop.post()).json(), len(shop.runs)) == ({"run": 1}, 1)

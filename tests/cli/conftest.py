@@ -38,5 +38,5 @@ def invoke(monkeypatch):
 def run(invoke, store, store_url):
     """`invoke`, on the test's store."""
     return lambda line, exits=0, **env: invoke(
-        line, exits, IDEMPOTENCY_STORE=store_url, IDEMPOTENCY_PREFIX=store._prefix, **env
+        line, exits, IDEMPOTENCY_STORE=store_url, IDEMPOTENCY_PREFIX=store._backend.prefix, **env
     )

@@ -20,7 +20,7 @@ def store_url(tmp_path):
 
 async def test_options_go_before_or_after_the_command_and_beat_the_environment(store, store_url, invoke):
     await Shop(store).post(then="raise")
-    options = f"--store {store_url} --prefix {store._prefix} --json"
+    options = f"--store {store_url} --prefix {store._backend.prefix} --json"
     for line in (f"{options} cases", f"cases {options}", f"--prefix wrong cases {options}"):
         result = await invoke(line, IDEMPOTENCY_STORE="memory://", IDEMPOTENCY_PREFIX="wrong")
         assert [each["key"] for each in result.objects] == ["k"]
@@ -113,7 +113,7 @@ async def test_client_text_stays_text(store, run, env):
 async def test_on_a_terminal_bulk_shows_a_bar_and_a_pipe_still_gets_its_lines(store, store_url):
     await Shop(store).post(then="raise")
     command = [sys.executable, "-m", "idempotency", "release", "--all", "--reason", "x", "--json"]
-    env = {"IDEMPOTENCY_STORE": store_url, "IDEMPOTENCY_PREFIX": store._prefix, "TERM": "xterm"}
+    env = {"IDEMPOTENCY_STORE": store_url, "IDEMPOTENCY_PREFIX": store._backend.prefix, "TERM": "xterm"}
     screen, terminal = pty.openpty()
     result = await asyncio.to_thread(subprocess.run, command, env=env, stdout=subprocess.PIPE, stderr=terminal)
     os.close(terminal)

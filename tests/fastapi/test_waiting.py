@@ -75,8 +75,8 @@ async def test_waiter_stops_when_its_client_leaves(held):
 @pytest.fixture
 async def local(store, monkeypatch):
     """Starts an original in this process. It ends as `ending` says, and later runs succeed."""
-    reads, get = [], store._get
-    monkeypatch.setattr(store, "_get", lambda name: reads.append(name) or get(name))
+    reads, get = [], store._backend.get
+    monkeypatch.setattr(store._backend, "get", lambda name: reads.append(name) or get(name))
 
     async def local(wait):
         app, runs, ending = FastAPI(), [], asyncio.get_running_loop().create_future()

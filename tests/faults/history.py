@@ -14,7 +14,7 @@ class History(Model):
 
     async def land(self, call):
         await call.land()
-        if call.request and isinstance(call.result, int) and call.method in ("_create", "_replace"):
+        if call.request and isinstance(call.result, int) and call.method in ("create", "replace"):
             record = await self.record(call.request.truth)
             call.request.claimed |= record.state == "running" and not record.checking
 

@@ -24,10 +24,11 @@ from idempotency import (
     StoreError,
     operation,
 )
+from idempotency._cases import redelivery
 from idempotency._core import transitions
 from idempotency._core.identity import operation_id
-from idempotency._engine import redelivery
 from idempotency._engine.records import from_entry
+from idempotency.stores import Store
 from tests.faults.simulation import Server, Wire, current_request
 
 LEASE = 30
@@ -96,7 +97,7 @@ class Model:
     def __init__(self, loop, random):
         self.loop, self.random = loop, random
         self.server = Server(loop)
-        self.inspector = Cases(self.server)
+        self.inspector = Cases(Store(self.server))
         self.calls, self.echoes, self.gates, self.tasks, self.trace = [], [], [], [], []
         self.truths, self.seen = {}, Counter()
         self.on_unknown = random.choice(["hold", "hold", "rerun", "reconcile"])
@@ -112,7 +113,7 @@ class Model:
             on_unknown=self.reconcile if self.on_unknown == "reconcile" else self.on_unknown,
         )
         self.workers = [self.new_worker(name) for name in "XY"]
-        self.operator = Cases(Wire("operator", self.server, self.calls))
+        self.operator = Cases(Store(Wire("operator", self.server, self.calls)))
 
     def require(self, condition, promise):
         if not condition:
@@ -122,7 +123,7 @@ class Model:
     def new_worker(self, name):
         wire = Wire(name, self.server, self.calls)
         caller = (lambda request: request.headers["authorization"]) if self.has_caller else None
-        return wire, IdempotencyMiddleware(self.handler, store=wire, policy=self.policy, caller=caller)
+        return wire, IdempotencyMiddleware(self.handler, store=Store(wire), policy=self.policy, caller=caller)
 
     def spawn(self, work):
         self.tasks.append(self.loop.create_task(work))
@@ -266,7 +267,7 @@ class Model:
     # The promises.
 
     async def record(self, truth):
-        entry = await self.server._get(truth.name)
+        entry = await self.server.get(truth.name)
         return entry and from_entry(self.server, truth.name, entry)
 
     async def listed(self, state=None):
@@ -321,4 +322,4 @@ class Model:
         await self.check()
         self.loop.now += 2 * DAY
         self.require(await self.listed() == cases, "hidden doubt: a case expired")
-        self.require(set(await anext(self.server._scan())) == cases, "a record outlived its ttl")
+        self.require(set(await anext(self.server.scan())) == cases, "a record outlived its ttl")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from idempotency import StoreError
 from idempotency._core.errors import NotSentError
-from idempotency.stores._base import Store
-from idempotency.stores._memory import MemoryStore
+from idempotency.stores._backend import Backend
+from idempotency.stores._memory import MemoryBackend
 
 current_request = contextvars.ContextVar("current_request", default=None)
 
@@ -25,7 +25,7 @@ class StillLoop(asyncio.SelectorEventLoop):
             await asyncio.sleep(0)
 
 
-class Server(MemoryStore):
+class Server(MemoryBackend):
     def __init__(self, loop):
         super().__init__("idempotency", 2, ())
         self.loop = loop
@@ -62,7 +62,7 @@ class Call:
             self.reply.set_exception((StoreError if sent else NotSentError)("injected"))
 
 
-class Wire(Store):
+class Wire(Backend):
     """One process's view of the server. Its commands wait in `calls`. Once it is dead, it sends and hears nothing."""
 
     alive = True
@@ -77,23 +77,23 @@ class Wire(Store):
             self.calls.append(call)
         return await call.reply
 
-    async def _create(self, name, write):
-        return await self._send("_create", name, write)
+    async def create(self, name, write):
+        return await self._send("create", name, write)
 
-    async def _replace(self, name, version, write):
-        return await self._send("_replace", name, version, write)
+    async def replace(self, name, version, write):
+        return await self._send("replace", name, version, write)
 
-    async def _delete(self, name, version):
-        return await self._send("_delete", name, version)
+    async def delete(self, name, version):
+        return await self._send("delete", name, version)
 
-    async def _get(self, name):
-        return await self._send("_get", name)
+    async def get(self, name):
+        return await self._send("get", name)
 
-    async def _due(self, limit=None):
-        return await self.server._due(limit)
+    async def due(self, limit=None):
+        return await self.server.due(limit)
 
-    def _scan(self):
-        return self.server._scan()
+    def scan(self):
+        return self.server.scan()
 
     async def aclose(self):
         pass

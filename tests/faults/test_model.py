@@ -48,13 +48,13 @@ def test_promises_hold_after_every_step():
 
 
 def no_version_check(patch):
-    original = Server._replace
+    original = Server.replace
 
     async def _replace(self, name, version, write):
-        entry = await self._get(name)
+        entry = await self.get(name)
         return await original(self, name, entry.version if entry else version, write)
 
-    patch.setattr(Server, "_replace", _replace)
+    patch.setattr(Server, "replace", _replace)
 
 
 def lapse_frees_the_key(patch):
@@ -82,7 +82,7 @@ def credentials_are_ignored(patch):
 
 def late_worker_overwrites(patch):
     async def _look(self):
-        entry = await self._store._get(self.name)
+        entry = await self._store.get(self.name)
         self._version = entry and entry.version
         return True
 

@@ -11,8 +11,8 @@ import pytest
 
 from idempotency import Cases
 from idempotency._core.identity import derived_key, operation_id
-from idempotency._http.fingerprint import fingerprint, small_body
-from idempotency._http.headers import RequestHeaders, Roles
+from idempotency._http.request.fingerprint import fingerprint, small_body
+from idempotency._http.request.headers import RequestHeaders, Roles
 from tests.formats.scene import LARGE, apps, send
 
 FIXTURES = sorted(Path(__file__).parent.glob("v*/*"))

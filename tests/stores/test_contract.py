@@ -11,7 +11,7 @@ from redis.backoff import NoBackoff
 
 from idempotency import open_store
 from idempotency.stores import RedisStore
-from idempotency.stores._base import KEEP, Entry
+from idempotency.stores._backend import KEEP, Entry
 from tests.stores.tools import name, write
 from tests.support.asgi import eventually
 
@@ -55,87 +55,87 @@ async def store(make):
 
 
 async def scanned(store):
-    return {each async for batch in store._scan() for each in batch}
+    return {each async for batch in store._backend.scan() for each in batch}
 
 
 async def test_create_keeps_the_first_write_and_recognises_its_repeat(store):
     key, first = name(), write(bytes(range(256)) * 2000)
-    assert await store._get(key) is None
-    written = await store._create(key, first)
+    assert await store._backend.get(key) is None
+    written = await store._backend.create(key, first)
     assert abs(written - time.time() * 1000) < 60_000
-    found = await store._create(key, write(b"second"))
+    found = await store._backend.create(key, write(b"second"))
     assert (found.version, found.data, found.written) == (first.version, first.data, written)
     assert found.now >= written
-    assert [entry and entry.version for entry in await store._get_many([name(), key])] == [None, first.version]
-    assert isinstance(await store._create(key, first), int)
+    assert [entry and entry.version for entry in await store._backend.get_many([name(), key])] == [None, first.version]
+    assert isinstance(await store._backend.create(key, first), int)
 
 
 async def test_replace_and_delete_need_the_current_version(store):
     key, first, second = name(), write(), write(b"")
-    assert await store._replace(key, first.version, second) is None
-    await store._create(key, first)
-    assert await store._replace(key, first.version, second)
-    assert await store._replace(key, first.version, second)
-    assert await store._replace(key, first.version, write()) is None
-    assert not await store._delete(key, first.version)
-    assert (await store._get(key)).data == b""
-    assert await store._delete(key, second.version)
-    assert await store._delete(key, second.version)
-    assert await store._get(key) is None
+    assert await store._backend.replace(key, first.version, second) is None
+    await store._backend.create(key, first)
+    assert await store._backend.replace(key, first.version, second)
+    assert await store._backend.replace(key, first.version, second)
+    assert await store._backend.replace(key, first.version, write()) is None
+    assert not await store._backend.delete(key, first.version)
+    assert (await store._backend.get(key)).data == b""
+    assert await store._backend.delete(key, second.version)
+    assert await store._backend.delete(key, second.version)
+    assert await store._backend.get(key) is None
 
 
 async def test_one_of_many_simultaneous_writers_wins(store):
     key, writes = name(), [write() for _ in range(200)]
-    results = await asyncio.gather(*(store._create(key, each) for each in writes))
+    results = await asyncio.gather(*(store._backend.create(key, each) for each in writes))
     (winner,) = [each for each, result in zip(writes, results, strict=True) if isinstance(result, int)]
     assert {result.version for result in results if isinstance(result, Entry)} == {winner.version}
-    results = await asyncio.gather(*(store._replace(key, winner.version, write()) for _ in writes))
+    results = await asyncio.gather(*(store._backend.replace(key, winner.version, write()) for _ in writes))
     assert sum(result is not None for result in results) == 1
 
 
 async def test_expiry_is_set_kept_or_lifted_by_a_replace(store):
     async def is_gone():
-        return await store._get(shortened) is None
+        return await store._backend.get(shortened) is None
 
     lifted, shortened, first, second = name(), name(), write(ttl=60_000), write(ttl=100, due=0)
-    await store._create(lifted, first)
-    await store._replace(lifted, first.version, write(ttl=None))
-    await store._create(shortened, first)
-    await store._replace(shortened, first.version, second)
-    await store._replace(shortened, second.version, write(ttl=KEEP, due=0))
+    await store._backend.create(lifted, first)
+    await store._backend.replace(lifted, first.version, write(ttl=None))
+    await store._backend.create(shortened, first)
+    await store._backend.replace(shortened, first.version, second)
+    await store._backend.replace(shortened, second.version, write(ttl=KEEP, due=0))
     await eventually(is_gone)
-    assert await store._get(lifted)
-    assert isinstance(await store._create(shortened, write()), int)
-    assert await store._due() == []
+    assert await store._backend.get(lifted)
+    assert isinstance(await store._backend.create(shortened, write()), int)
+    assert await store._backend.due() == []
 
 
 async def test_due_index_follows_the_records(store):
     names, first = [name() for _ in range(20)], write()
     for number, key in enumerate(names):
-        await store._create(key, first)
-        await store._replace(key, first.version, write(due=(20 - number) * 600_000))
-    assert await store._due() == names[::-1]
-    await store._replace(names[-1], (await store._get(names[-1])).version, write())
-    await store._delete(names[-2], (await store._get(names[-2])).version)
-    assert await store._due(3) == names[-3:-6:-1]
+        await store._backend.create(key, first)
+        await store._backend.replace(key, first.version, write(due=(20 - number) * 600_000))
+    assert await store._backend.due() == names[::-1]
+    await store._backend.replace(names[-1], (await store._backend.get(names[-1])).version, write())
+    await store._backend.delete(names[-2], (await store._backend.get(names[-2])).version)
+    assert await store._backend.due(3) == names[-3:-6:-1]
 
 
 async def test_prefixes_are_apart_and_scan_finds_every_name(store, make):
     other, names = make("idempotency:other"), {name() for _ in range(600)}
-    await asyncio.gather(*(store._create(key, write()) for key in names))
-    assert isinstance(await other._create(min(names), write(due=0)), int)
+    await asyncio.gather(*(store._backend.create(key, write()) for key in names))
+    assert isinstance(await other._backend.create(min(names), write(due=0)), int)
     assert await scanned(store) == names
     assert await scanned(other) == {min(names)}
-    assert await store._due() == []
+    assert await store._backend.due() == []
     await other.aclose()
 
 
 async def test_cancelled_callers_never_disturb_the_replies_of_others(store):
     chance, names = random.Random(1), [name() for _ in range(30)]
-    await asyncio.gather(*(store._create(key, write(key.encode() * chance.choice([1, 2000]))) for key in names))
+    await asyncio.gather(*(store._backend.create(key, write(key.encode() * chance.choice([1, 2000]))) for key in names))
 
     async def read(key, ticks):
-        task = asyncio.create_task(store._create(key, write()))
+        task = asyncio.create_task(store._backend.create(key, write()))
         if ticks is None:
             assert (await task).data[:32] == key.encode()
             return
@@ -151,17 +151,17 @@ async def test_cancelled_callers_never_disturb_the_replies_of_others(store):
 
 async def test_closing_leaves_no_task_and_the_store_opens_again(store):
     before, key = asyncio.all_tasks(), name()
-    await asyncio.gather(store._create(key, write()), store._due())
+    await asyncio.gather(store._backend.create(key, write()), store._backend.due())
     await store.aclose()
     assert asyncio.all_tasks() == before
-    assert await store._get(key)
+    assert await store._backend.get(key)
 
 
 async def test_one_store_serves_many_loops_and_threads(store):
     key = name()
 
     def in_own_loops():
-        return [asyncio.run(store._create(key, write())) for _ in range(2)]
+        return [asyncio.run(store._backend.create(key, write())) for _ in range(2)]
 
     results = await asyncio.gather(*(asyncio.to_thread(in_own_loops) for _ in range(3)))
     assert sum(isinstance(each, int) for pair in results for each in pair) == 1

@@ -16,17 +16,17 @@ from tests.support.servers import wait_until
 RACE = """
 import asyncio, os, sys
 from idempotency import open_store
-from idempotency.stores._base import Write
+from idempotency.stores._backend import Write
 
 async def race():
     for number in range(50):
-        if isinstance(await store._create(f"{number:032x}", Write(os.urandom(8), b"", None, None)), int):
+        if isinstance(await store._backend.create(f"{number:032x}", Write(os.urandom(8), b"", None, None)), int):
             os.write(1, b"%d " % number)
 
 store = open_store(sys.argv[1], timeout=30)
 if sys.argv[2] == "fork":
     loop = asyncio.new_event_loop()  # It stays open, and so do its connections.
-    loop.run_until_complete(store._get("f" * 32))
+    loop.run_until_complete(store._backend.get("f" * 32))
 children = []
 for _ in range(3):
     if not (child := os.fork()):
@@ -35,7 +35,7 @@ for _ in range(3):
     children.append(child)
 assert [os.waitpid(child, 0)[1] for child in children] == [0, 0, 0]
 if sys.argv[2] == "fork":
-    assert loop.run_until_complete(store._get("0" * 32))
+    assert loop.run_until_complete(store._backend.get("0" * 32))
     loop.run_until_complete(store.aclose())
 """
 
@@ -47,7 +47,7 @@ async def test_processes_share_a_store_which_outlives_them(url_of, kind, start):
     assert done.returncode == 0, done.stderr
     assert sorted(map(int, done.stdout.split())) == list(range(50))
     store = open_store(url, timeout=20)
-    assert len({each async for batch in store._scan() for each in batch}) == 50
+    assert len({each async for batch in store._backend.scan() for each in batch}) == 50
     await store.aclose()
 
 
@@ -56,7 +56,7 @@ def test_connections_end_with_the_store_or_its_loop(own_redis, close):
     store = open_store(own_redis.url, timeout=20)
 
     async def use():
-        await asyncio.gather(*(store._create(name(), write(b"x" * 100_000)) for _ in range(50)))
+        await asyncio.gather(*(store._backend.create(name(), write(b"x" * 100_000)) for _ in range(50)))
         assert 1 <= clients(own_redis) <= 9
         if close:
             await store.aclose()
@@ -70,7 +70,7 @@ def test_connections_end_with_the_store_or_its_loop(own_redis, close):
 def test_loop_that_ends_leaves_no_socket_open(url_of, recwarn, kind):
     store = open_store(url_of(kind), timeout=20)
     for _ in range(3):
-        assert asyncio.run(store._get(name())) is None
+        assert asyncio.run(store._backend.get(name())) is None
     gc.collect()
     assert [str(warning.message) for warning in recwarn] == []
 
@@ -85,9 +85,9 @@ async def sqlite_store(path, **options):
 
 async def test_locked_sqlite_file_holds_up_writes_but_not_the_loop(tmp_path):
     async with sqlite_store(tmp_path / "s.db", timeout=30) as (store, db):
-        await store._get(name())
+        await store._backend.get(name())
         db.execute("BEGIN IMMEDIATE")
-        task = asyncio.create_task(store._create(name(), write()))
+        task = asyncio.create_task(store._backend.create(name(), write()))
         assert not (await asyncio.wait([task], timeout=0.1))[0]
         db.execute("COMMIT")
         assert isinstance(await task, int)
@@ -96,21 +96,21 @@ async def test_locked_sqlite_file_holds_up_writes_but_not_the_loop(tmp_path):
 async def test_sqlite_write_that_timed_out_in_the_queue_is_never_applied(tmp_path):
     async with sqlite_store(tmp_path / "s.db", timeout=30) as (store, db):
         key, hasty = name(), open_store(f"sqlite:///{tmp_path}/s.db", timeout=0.2)
-        await store._get(key)
+        await store._backend.get(key)
         db.execute("BEGIN IMMEDIATE")
         with pytest.raises(NotSentError):
-            await hasty._create(key, write())
+            await hasty._backend.create(key, write())
         db.execute("COMMIT")
         await hasty.aclose()
-        assert await store._get(key) is None
+        assert await store._backend.get(key) is None
 
 
 async def test_sqlite_purges_what_expired(tmp_path):
     async with sqlite_store(tmp_path / "s.db", timeout=30) as (store, db):
-        await asyncio.gather(*(store._create(name(), write(ttl=1)) for _ in range(1500)))
+        await asyncio.gather(*(store._backend.create(name(), write(ttl=1)) for _ in range(1500)))
 
         async def purged():
-            await store._delete(name(), b"")
+            await store._backend.delete(name(), b"")
             return db.execute("SELECT count(*) FROM idempotency_records").fetchone() == (0,)
 
         assert await eventually(purged)
@@ -119,4 +119,4 @@ async def test_sqlite_purges_what_expired(tmp_path):
 async def test_sqlite_path_that_cannot_be_opened_is_named(tmp_path):
     store = open_store(f"sqlite:///{tmp_path}/absent/s.db", timeout=30)
     with pytest.raises(StoreError, match=r"absent/s\.db"):
-        await store._get(name())
+        await store._backend.get(name())

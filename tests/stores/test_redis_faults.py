@@ -6,7 +6,7 @@ import pytest
 
 from idempotency import Cases
 from idempotency._core.errors import StoreError
-from tests.middleware.tools import RedisProxy
+from tests.http.tools import RedisProxy
 from tests.stores.tools import Shop, name, refused, replays, write
 from tests.support.asgi import eventually
 from tests.support.servers import RedisServer, free_port, wait_until
@@ -75,7 +75,9 @@ async def test_error_for_one_command_stays_with_its_caller(own_redis):
     async with Shop(own_redis.url) as shop:
         names = [name() for _ in range(20)]
         call(own_redis, "LPUSH", f"idempotency:{{{names[7][:2]}}}:{names[7]}", "not a record")
-        results = await asyncio.gather(*(shop.store._create(each, write()) for each in names), return_exceptions=True)
+        results = await asyncio.gather(
+            *(shop.store._backend.create(each, write()) for each in names), return_exceptions=True
+        )
         assert [type(each) for each in results] == [int] * 7 + [StoreError] + [int] * 12
 
 
@@ -139,19 +141,19 @@ async def test_repeated_takeover_waits_for_the_replica_too(pair):
     primary, replica = pair
     async with Shop(primary.url) as plain, Shop(primary.url, min_replicas=1, timeout=1) as strict:
         key, first, second = name(), write(), write()
-        await plain.store._create(key, first)
+        await plain.store._backend.create(key, first)
         replica.freeze()
-        await plain.store._replace(key, first.version, second)
+        await plain.store._backend.replace(key, first.version, second)
         with pytest.raises(StoreError, match=r"0 replicas took the write|did not answer"):
-            await strict.store._replace(key, first.version, second)
+            await strict.store._backend.replace(key, first.version, second)
 
 
 async def test_withdrawal_waits_for_the_replica_once(pair):
     primary, replica = pair
     async with Shop(primary.url) as plain, Shop(primary.url, min_replicas=1, timeout=2) as strict:
         key, claim = name(), write()
-        await plain.store._create(key, claim)
+        await plain.store._backend.create(key, claim)
         replica.freeze()
         with pytest.raises(StoreError):
-            await strict.store._delete(key, claim.version)
-        assert await strict.store._delete(key, claim.version)
+            await strict.store._backend.delete(key, claim.version)
+        assert await strict.store._backend.delete(key, claim.version)

@@ -46,14 +46,14 @@ async def test_half_moved_slot_still_replays_and_lists_cases(cluster, moved):
         record, neighbour = shop.redis_key("paid"), shop.ids["paid"][:2] + name()[2:]
         index, slot = record[:-32] + "due", cluster.slot(record)
         if moved in ("index", "both"):
-            await shop.store._create(neighbour, write(due=0))
+            await shop.store._backend.create(neighbour, write(due=0))
         source, target = cluster.begin_move(slot)
         try:
             for key in {"nothing": [], "record": [record], "index": [index], "both": [record, index]}[moved]:
                 cluster.move_keys(source, target, [key])
             assert replays(await shop.pay("paid"), paid)
             assert (await Cases(shop.store).get("paid")).state == "done"
-            assert await shop.store._due() == ([neighbour] if moved in ("index", "both") else [])
+            assert await shop.store._backend.due() == ([neighbour] if moved in ("index", "both") else [])
         finally:
             cluster.finish_move(slot, source, target)
         assert replays(await shop.pay("paid"), paid)
@@ -106,7 +106,7 @@ async def test_known_primary_serves_on_without_any_sentinel(tmp_path):
             paid = await shop.pay("paid")
             group.sentinels[0].kill()
             with pytest.raises(StoreError, match="Sentinel"):
-                await shop.store._primaries()
+                await shop.store._backend.primaries()
             assert replays(await shop.pay("paid"), paid)
             assert (await shop.pay("new")).status_code == 201
 

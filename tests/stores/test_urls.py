@@ -27,14 +27,14 @@ from tests.support.topologies import SentinelServer, call
 async def test_url_as_people_write_it(form, shared_redis, cluster, sentinels):
     url = form.format(redis=shared_redis.port, node=cluster.nodes[1].port, sentinel=sentinels.sentinels[0].port)
     store = open_store(url, timeout=20)
-    assert isinstance(await store._create(name(), write()), int)
+    assert isinstance(await store._backend.create(name(), write()), int)
     await store.aclose()
 
 
 async def test_sentinel_url_gives_its_password_and_database_to_the_primary(sentinels):
     call(sentinels.primary(), "ACL", "SETUSER", "app", "on", ">a,b@[c]", "~*", "+@all")
     store = open_store(sentinels.url.replace("://", "://app:a,b%40[c]@") + "/3", timeout=20)
-    await store._create(name(), write())
+    await store._backend.create(name(), write())
     assert "db3:keys=1" in call(sentinels.primary(), "INFO", "keyspace")
     assert "user=app" in call(sentinels.primary(), "CLIENT", "LIST")
     await store.aclose()
@@ -72,7 +72,7 @@ async def test_failure_to_connect_does_not_show_the_password(guarded, form, faul
     port = guarded.port if fault == "password" else free_port()
     store = open_store(form.format(f"app:s3cret@127.0.0.1:{port}"), timeout=20)
     with pytest.raises(NotSentError) as caught:
-        await store._get(name())
+        await store._backend.get(name())
     assert "s3cret" not in "".join(traceback.format_exception(caught.value)) + repr(store)
     await store.aclose()
 
@@ -87,7 +87,7 @@ async def test_mistaken_url_says_what_is_wrong(guarded, cluster, sentinels):
         store = open_store(url, timeout=20)
         with pytest.raises(StoreError, match=cause):
             for _ in range(100):
-                await store._get(name())
+                await store._backend.get(name())
         await store.aclose()
 
 
@@ -95,8 +95,8 @@ async def test_documented_rights_are_enough_on_a_cluster(cluster):
     for node in cluster.nodes:
         call(node, "ACL", "SETUSER", "app", "on", ">s3cret", *ACL.split(), "+cluster|slots", "+asking")
     store = open_store(cluster.url.replace("://", "://app:s3cret@"), timeout=20)
-    await store._create(key := name(), write(due=0))
-    assert await store._due() == [each async for batch in store._scan() for each in batch] == [key]
+    await store._backend.create(key := name(), write(due=0))
+    assert await store._backend.due() == [each async for batch in store._backend.scan() for each in batch] == [key]
     await store.aclose()
 
 
@@ -121,7 +121,7 @@ async def test_tls_reaches_every_server_of_a_topology(guarded, tmp_path, topolog
         url = f"rediss+sentinel://127.0.0.1:{port}/main?{query}&sentinel_username=watcher&sentinel_password=s3cret"
     with server:
         store = open_store(url, timeout=30)
-        assert isinstance(await store._create(name(), write()), int)
+        assert isinstance(await store._backend.create(name(), write()), int)
         await store.aclose()
 
 

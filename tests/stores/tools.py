@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from idempotency import IdempotencyMiddleware, open_store, operation
-from idempotency.stores._base import Write
+from idempotency.stores._backend import Write
 from tests.support.asgi import client_for, eventually
 from tests.support.topologies import info
 

@@ -1,0 +1,1 @@
+"""Finding and settling the operations that need attention."""

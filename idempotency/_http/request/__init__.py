@@ -1,0 +1,1 @@
+"""What a request says: its key, its credentials and its meaning."""

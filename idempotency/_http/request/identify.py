@@ -1,0 +1,123 @@
+"""From a request to the claim that it makes: whose it is, its key and what it means."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+from uuid import UUID
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Scope
+
+from idempotency._cases import redelivery
+from idempotency._core.identity import operation_id
+from idempotency._core.record import Record
+from idempotency._engine.engine import new_owner
+from idempotency._engine.reporter import logger
+from idempotency._http.request import fingerprint, kept
+from idempotency._http.request.body import INLINE, Body
+from idempotency._http.request.headers import TICKET, RequestHeaders, is_key, parse_key
+from idempotency._http.response.problems import Refusal
+from idempotency._http.routing.rules import Plan
+from idempotency._http.settings import Settings
+
+_MAX_PATH = 1024
+
+
+async def call_hook(hook: Callable[[Request], Any], scope: Scope, body: Body) -> Any:
+    request = Request(scope, body.reader())
+    if body.loaded and not body.spooled:
+        request._body = body.data
+    result = hook(request)
+    return await result if inspect.isawaitable(result) else result
+
+
+def caller_name(answer: object) -> str:
+    if answer is None or (isinstance(answer, str) and not answer.strip()):
+        raise Refusal("caller_missing")
+    # The text of most objects differs from one request to the next, and each retry would then run again.
+    if isinstance(answer, bool) or not isinstance(answer, str | int | UUID):
+        raise TypeError(f"caller must return a string, such as the tenant's id, not {type(answer).__name__}")
+    return str(answer)
+
+
+async def identify(
+    settings: Settings,
+    plan: Plan,
+    scope: Scope,
+    headers: RequestHeaders,
+    body: Body,
+    caller: str | None,
+    trace_id: str,
+) -> tuple[str, Record]:
+    """The operation's id, and the record that its first attempt would make."""
+    policy, method, path = plan.policy, scope["method"], scope["path"]
+    ticket = key = None
+    if TICKET in headers.found:
+        if (ticket := redelivery.read_ticket(headers.found[TICKET])) is None:
+            raise Refusal("redelivery_refused")
+    elif policy.key is None:
+        key = parse_key(headers.keys)
+    if not body.loaded:
+        await body.load()
+    if ticket is None and policy.key is not None:
+        key = _checked_key(await _ask(policy.key, "key", scope, body))
+
+    if policy.fingerprint is None:
+        content_type = headers.found.get(b"content-type", b"")
+        if body.size <= INLINE:
+            meaning = fingerprint.small_body(content_type, body.data)
+        else:
+            meaning = await body.meaning_in_thread(content_type, settings.engine.keeper().gil_turn)
+    else:
+        chosen = await _ask(policy.fingerprint, "fingerprint", scope, body)
+        if not isinstance(chosen, bytes | str):
+            raise TypeError(f"fingerprint must return bytes, not {type(chosen).__name__}")
+        meaning = fingerprint.chosen_body(chosen.encode() if isinstance(chosen, str) else chosen)
+
+    endpoint = "" if policy.key is None else f"{method} {path}"
+    name = ticket[0] if ticket else operation_id(settings.engine.store.prefix, caller, endpoint, key or "")
+    credentials = b""
+    if caller is None:
+        credentials = headers.credentials_digest(name)
+        if not credentials and policy.key is None:
+            settings.reporter.once(
+                "A keyed request shows no credentials, so anybody who sends its key and body gets its response. "
+                "If the API has several callers, set `caller` (on the gateway, `caller_header`)."
+            )
+    keeps = policy.keep_request and not body.spooled
+    return name, Record(
+        "running",
+        key or "",
+        fingerprint.fingerprint(method, path, scope.get("query_string", b""), meaning),
+        method,
+        path[:_MAX_PATH],
+        credentials,
+        caller,
+        new_owner(),
+        terms=policy._terms,
+        route=plan.route,
+        trace_id=trace_id,
+        request=kept.keep(scope, body.data, settings.key_header) if keeps else None,
+        ticket=ticket[1] if ticket else b"",
+    )
+
+
+async def _ask(hook: Callable[[Request], Any], name: str, scope: Scope, body: Body) -> Any:
+    try:
+        return await call_hook(hook, scope, body)
+    except (Refusal, ClientDisconnect):
+        raise
+    except Exception as error:
+        # Only the type: the message may quote the request.
+        logger.warning("The policy's %s function raised %s, so a request was refused.", name, type(error).__name__)
+        raise Refusal("key_invalid", f"The request's {name} could not be read from it. Check its format.") from None
+
+
+def _checked_key(key: object) -> str:
+    if key is None:
+        raise Refusal("key_missing", "The request lacks the id by which this route recognises repeats. Include it.")
+    if type(key) is int or isinstance(key, UUID):
+        key = str(key)
+    if not is_key(key):
+        raise Refusal("key_invalid", "The request's id must be 1 to 255 printable ASCII characters.")
+    return str(key)

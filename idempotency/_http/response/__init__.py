@@ -1,0 +1,1 @@
+"""What goes back: a recorded response, a replay or a refusal."""

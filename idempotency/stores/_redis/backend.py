@@ -1,0 +1,215 @@
+import asyncio
+import contextlib
+import heapq
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
+from datetime import timedelta
+from functools import lru_cache
+from hashlib import sha1
+from importlib.resources import files
+from itertools import islice
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.connection import AbstractConnection
+
+from idempotency._core.errors import NotSentError, StoreError
+from idempotency._core.policy import whole_number
+from idempotency.stores._backend import VERSION_BYTES, Backend, Entry, Write
+from idempotency.stores._redis.link import Command, Link, pack
+from idempotency.stores._redis.servers import Servers, servers_of
+
+logger = logging.getLogger("idempotency")
+
+_SHARDS = [f"{shard:02x}" for shard in range(256)]
+_HEAD = VERSION_BYTES + 6
+_REFUSALS = (exceptions.OutOfMemoryError, exceptions.ReadOnlyError, exceptions.TryAgainError, exceptions.AskError)
+
+
+class _Script:
+    def __init__(self, name: str) -> None:
+        self.source = files(__package__).joinpath(f"{name}.lua").read_bytes()
+        self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+
+_CREATE, _REPLACE, _DELETE, _GET = map(_Script, ("create", "replace", "delete", "get"))
+
+
+class RedisBackend(Backend):
+    """Each record is a string, changed by Lua scripts. docs/storage.md has the layout."""
+
+    def __init__(
+        self,
+        client: Redis | RedisCluster,
+        *,
+        prefix: str = "idempotency",
+        timeout: float | timedelta = 2,
+        encryption_keys: Sequence[str | bytes] = (),
+        min_replicas: int = 0,
+    ) -> None:
+        if not isinstance(client, Redis | RedisCluster):
+            given = f"{type(client).__module__}.{type(client).__name__}"
+            raise TypeError(f"client must be a redis.asyncio.Redis or RedisCluster, not {given}")
+        super().__init__(prefix, timeout, encryption_keys)
+        self._client = client
+        self._shards = {shard: (f"{prefix}:{{{shard}}}:", f"{prefix}:{{{shard}}}:due") for shard in _SHARDS}
+        self._is_cluster = isinstance(client, RedisCluster)
+        self._min_replicas = whole_number("min_replicas", min_replicas, least=0)
+        self._servers: dict[asyncio.AbstractEventLoop, Servers] = {}
+        self._closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None, None]] = {}
+        self._eviction_checked: set[object] = set()
+        self._warn_of_eviction = True
+
+    def create(self, name: str, write: Write) -> Coroutine[Any, Any, int | Entry]:
+        arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due))
+        return self._run(_CREATE, name, arguments, self._min_replicas)
+
+    def replace(self, name: str, version: bytes, write: Write) -> Coroutine[Any, Any, int | None]:
+        arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due), version)
+        return self._run(_REPLACE, name, arguments, self._min_replicas)
+
+    async def delete(self, name: str, version: bytes) -> bool:
+        return bool(await self._run(_DELETE, name, (version,), self._min_replicas))
+
+    def get(self, name: str) -> Coroutine[Any, Any, Entry | None]:
+        return self._run(_GET, name, ())
+
+    async def due(self, limit: int | None = None) -> list[str]:
+        async def read(shard: str) -> list[tuple[float, str]]:
+            _, key = self._shards[shard]
+            command = self._command("ZRANGE", key, 0, (limit or 0) - 1, "WITHSCORES")
+            reply = _checked(await (await self._here()).call(key, command))
+            pairs = reply if reply and isinstance(reply[0], list) else zip(reply[::2], reply[1::2], strict=True)
+            return [(float(score), name.decode()) for name, score in pairs]
+
+        shards = await asyncio.gather(*map(read, _SHARDS))
+        return [name for _, name in islice(heapq.merge(*shards), limit)]
+
+    async def scan(self) -> AsyncIterator[list[str]]:
+        pattern = f"{self.prefix}:{{??}}:{'?' * 32}"
+        for link in (await self.primaries()).values():
+            cursor = None
+            while cursor != b"0":
+                command = self._command("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
+                cursor, keys = _checked(await link.call(command))
+                yield [key[-32:].decode() for key in keys]
+
+    async def aclose(self) -> None:
+        if closer := self._closers.get(asyncio.get_running_loop()):
+            await closer.aclose()
+
+    async def primaries(self) -> dict[str, Link]:
+        return await (await self._here()).primaries(asyncio.get_running_loop().time() + self.timeout)
+
+    def _command(self, *arguments: Any) -> Command:
+        return Command(pack(arguments), asyncio.get_running_loop().time() + self.timeout)
+
+    async def _run(self, script: _Script, name: str, arguments: tuple[Any, ...], replicas: int = 0) -> Any:
+        """A script's reply: an integer, None, or an Entry."""
+        loop = asyncio.get_running_loop()
+        servers = self._servers.get(loop) or await self._here()
+        shard, index = self._shards[name[:2]]
+        key = shard + name
+        packed = pack((b"EVALSHA", script.sha, b"2", key, index, *arguments))
+        command = Command(packed, loop.time() + self.timeout, replicas)
+        reply = await servers.call(key, command)
+        if isinstance(reply, exceptions.ResponseError):
+            reply = await self._recover(reply, servers, command, script, key, index, arguments)
+        if type(reply) is not list:
+            return reply
+        now, value = reply
+        return Entry(value[:VERSION_BYTES], value[_HEAD:], int.from_bytes(value[VERSION_BYTES:_HEAD]), now)
+
+    async def _recover(
+        self, reply: Any, servers: Servers, first: Command, script: _Script, key: str, index: str, arguments: Any
+    ) -> Any:
+        """Get past an error that a flushed script cache, a failover or a moving slot explains."""
+        loop, deadline, replicas = asyncio.get_running_loop(), first.deadline, first.replicas
+        # A refusal changed nothing, but an earlier try whose reply was lost may have.
+        in_doubt = first.tries > 0
+
+        async def send(script: _Script, keys: tuple[str, ...], *arguments: Any, replicas: int = 0) -> Any:
+            nonlocal in_doubt
+            command = Command(pack((b"EVAL", script.source, len(keys), *keys, *arguments)), deadline, replicas)
+            command.sent = in_doubt
+            reply = await servers.call(key, command)
+            in_doubt = in_doubt or command.tries > 0
+            return reply
+
+        if isinstance(reply, exceptions.ReadOnlyError):  # After a failover, the same address may lead elsewhere.
+            await servers.reconnect()
+        if isinstance(reply, exceptions.NoScriptError | exceptions.ReadOnlyError):
+            reply = await send(script, (key, index), *arguments, replicas=replicas)
+        while isinstance(reply, exceptions.TryAgainError) and loop.time() < deadline - self.timeout / 5:
+            # While a slot moves, Redis refuses two keys unless one node has both. The record alone can be read.
+            if script is _GET or script is _CREATE:
+                found = await send(_GET, (key,))
+                if script is _GET or (isinstance(found, list) and not found[1].startswith(arguments[0])):
+                    return _checked(found)
+            await asyncio.sleep(min(0.02, self.timeout / 20))
+            reply = await send(script, (key, index), *arguments, replicas=replicas)
+        if isinstance(reply, _REFUSALS) and not in_doubt:
+            raise NotSentError(_explain(reply))
+        return _checked(reply)
+
+    async def _here(self) -> Servers:
+        """The connections of the running event loop."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._servers:
+            for other in list(self._servers):
+                if other.is_closed():
+                    self._servers.pop(other, None)
+                    self._closers.pop(other, None)
+            self._servers[loop] = servers_of(self._client, self._check_eviction, self.timeout)
+            self._closers[loop] = self._close_with(loop)
+            await anext(self._closers[loop])
+        return self._servers[loop]
+
+    async def _close_with(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
+        # A loop that shuts down closes its async generators. Without a lifespan event, no other notice comes.
+        try:
+            yield
+        finally:
+            self._closers.pop(loop, None)
+            if servers := self._servers.pop(loop, None):
+                await servers.close()
+
+    async def _check_eviction(self, connection: AbstractConnection) -> None:
+        server = getattr(connection, "host", None), getattr(connection, "port", None)
+        if server in self._eviction_checked or not self._warn_of_eviction:
+            return
+        with contextlib.suppress(exceptions.ResponseError):  # INFO may be denied.
+            await connection.send_command("INFO", "memory")
+            policy = parse_info(await connection.read_response(disable_decoding=True)).get("maxmemory_policy")
+            if policy not in (None, "noeviction") and self._warn_of_eviction:
+                self._warn_of_eviction = False
+                logger.warning(
+                    "Redis may evict records (maxmemory-policy is %s), and a retry of an evicted operation runs "
+                    "again. Set maxmemory-policy to noeviction.",
+                    policy,
+                )
+        self._eviction_checked.add(server)
+
+
+def parse_info(reply: bytes) -> dict[str, str]:
+    return dict(line.split(":", 1) for line in reply.decode(errors="replace").splitlines() if ":" in line)
+
+
+@lru_cache(maxsize=256)
+def _duration(milliseconds: int | None) -> bytes:
+    return b"" if milliseconds is None else b"%d" % milliseconds
+
+
+def _checked(reply: Any) -> Any:
+    if isinstance(reply, exceptions.ResponseError):
+        raise StoreError(_explain(reply))
+    return reply
+
+
+def _explain(error: exceptions.ResponseError) -> str:
+    if isinstance(error, exceptions.MovedError):
+        return "Redis keeps this record on another node of a Cluster. The store's URL must start with redis+cluster://"
+    if isinstance(error, exceptions.AskError | exceptions.TryAgainError):
+        return "Redis Cluster is still moving this record's slot"
+    return f"Redis: {error}"
