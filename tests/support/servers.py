@@ -42,15 +42,14 @@ def listening(port):
 class Process:
     """A server in a process group of its own, so that a signal reaches its workers too."""
 
-    def __init__(self, command, port, *, env=None, cwd=ROOT):
-        self.command, self.port, self.cwd = [str(part) for part in command], port, cwd
+    def __init__(self, command, port, *, env=None, cwd=ROOT, **popen_options):
+        self.command, self.port = [str(part) for part in command], port
+        self.popen_options = {"cwd": cwd, "stdout": subprocess.DEVNULL, **popen_options}
         self.env = {**os.environ, **(env or {})}
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen(
-            self.command, env=self.env, cwd=self.cwd, stdout=subprocess.DEVNULL, start_new_session=True
-        )
+        self.process = subprocess.Popen(self.command, env=self.env, start_new_session=True, **self.popen_options)
         try:
             wait_until(lambda: self.process.poll() is not None or self.ready())
             assert self.process.poll() is None, f"{self.command} exited"
