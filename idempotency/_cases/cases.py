@@ -58,7 +58,7 @@ class Cases:
     async def status(self) -> Status:
         counts = dict.fromkeys((*OPEN, "running"), 0)
         ages: dict[tuple[str, str, str], list[float]] = {}
-        async for name, entry in self._entries(await self._store.due()):
+        async for name, entry in self._entries([due.name for due in await self._store.due()]):
             try:
                 record = from_entry(self._store, name, entry)
                 route, (state, cause, since) = record.route, summary(record, entry.now)
@@ -298,11 +298,11 @@ class Cases:
 
     async def _indexed(self) -> AsyncIterator[tuple[str, Entry]]:
         first = await self._store.due(_FIRST_PAGE)
-        async for item in self._entries(first):
+        async for item in self._entries([due.name for due in first]):
             yield item
         if len(first) == _FIRST_PAGE:
-            seen = set(first)
-            async for item in self._entries([name for name in await self._store.due() if name not in seen]):
+            seen = {due.name for due in first}
+            async for item in self._entries([due.name for due in await self._store.due() if due.name not in seen]):
                 yield item
 
     async def _entries(self, names: Sequence[str]) -> AsyncIterator[tuple[str, Entry]]:

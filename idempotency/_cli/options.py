@@ -11,7 +11,6 @@ from typing import Any
 import click
 
 from idempotency._cases.case import OPEN
-from idempotency.stores._memory import MemoryBackend
 from idempotency.stores._open import backend_of, existing, open_store
 from idempotency.stores._store import Store
 
@@ -32,14 +31,14 @@ class Shared:
     json: bool
 
     def open(self) -> Store:
-        """The store, with the keys from the environment. If it is a SQLite file, it is never created."""
+        """The store, with the keys from the environment. It is never created."""
         keys = [key.strip() for key in os.environ.get("IDEMPOTENCY_ENCRYPTION_KEYS", "").split(",") if key.strip()]
         try:
             # An operator can wait longer than a request can, and reads far more at once.
             store = open_store(self.url, prefix=self.prefix, timeout=5, encryption_keys=keys)
         except (ValueError, TypeError, ImportError) as error:
             raise click.UsageError(str(error).replace("encryption_keys", "IDEMPOTENCY_ENCRYPTION_KEYS")) from None
-        if isinstance(backend_of(store), MemoryBackend):
+        if backend_of(store).process_local:
             raise click.UsageError("A memory:// store lives inside the app's process, where no command can see it.")
         return existing(store)
 

@@ -1,11 +1,14 @@
+"""The interface between the engine and each kind of store."""
+
 from __future__ import annotations
 
 import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, ClassVar, Final, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -36,6 +39,29 @@ class Write(Struct, frozen=True, gc=False):
     due: int | None
 
 
+class Due(NamedTuple):
+    """A place in the list of due records: a time by the store's clock, in milliseconds, and a name."""
+
+    at: int
+    name: str
+
+
+Result = Literal["ok", "warning", "problem", "can't tell"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The answer to one of `doctor`'s checks. Every result but "ok" comes with a remedy.
+
+    A problem with the check named "reachability" means that the server could not be examined at all.
+    """
+
+    check: str
+    result: Result
+    detail: str
+    remedy: str | None = None
+
+
 class Backend(ABC):
     """What each kind of store implements: bytes under a name, changed only by comparing and swapping a version.
 
@@ -43,11 +69,17 @@ class Backend(ABC):
     be repeated: a write that finds its own version succeeds.
     """
 
+    process_local: ClassVar[bool] = False
+    """Whether the records live inside one process, where no other can see them."""
+
     def __init__(self, prefix: str, timeout: float | timedelta, encryption_keys: Sequence[str | bytes]) -> None:
         if not isinstance(prefix, str) or not re.fullmatch(r"[\w.:/-]{1,100}", prefix, re.ASCII):
             raise ValueError(f"prefix must be 1 to 100 letters, digits or any of '_.:/-', not {prefix!r}")
         self.prefix = prefix
         self.timeout = seconds("timeout", timeout)
+        # An operator's tools turn this off before first use, so that a mistyped URL is an error and not a new, empty
+        # store. A backend that makes a file or a table must then raise StoreError instead.
+        self.may_create = True
         self.cipher: Cipher | None = None
         if encryption_keys != () and encryption_keys != []:
             from idempotency.stores import _encryption
@@ -67,18 +99,36 @@ class Backend(ABC):
         """Remove the entry if `version` is still there. True if the name is now free."""
 
     @abstractmethod
-    async def get(self, name: str) -> Entry | None: ...
+    async def get(self, name: str) -> Entry | None:
+        """What is stored under the name, or None."""
 
     async def get_many(self, names: Sequence[str]) -> list[Entry | None]:
+        """What `get` returns for each name, in the same order."""
         return await asyncio.gather(*map(self.get, names))
 
     @abstractmethod
-    async def due(self, limit: int | None = None) -> list[str]:
-        """The names that have a due time, earliest first. One that has expired may be listed until it is read."""
+    async def version(self, name: str) -> bytes | None:
+        """Only the entry's version, or None if the name is free. It costs the same however large the entry is."""
+
+    @abstractmethod
+    async def due(self, limit: int | None = None, *, within: int | None = None, after: Due | None = None) -> list[Due]:
+        """The first `limit` entries that have a due time, ordered by that time and then by name. It reads no record.
+
+        `within` leaves out those due more than that many milliseconds from the store's now, so 0 means due by now.
+        `after` leaves out everything up to and including that place: pass the last of a page to get the next page.
+        An entry that has expired may be listed until it is read.
+        """
 
     @abstractmethod
     def scan(self) -> AsyncIterator[list[str]]:
         """Every name, in batches. A name may come twice."""
+
+    @abstractmethod
+    async def diagnose(self) -> dict[str, list[Finding]]:
+        """Whether the store will keep its records: findings by server.
+
+        It creates and writes nothing. A server that is out of reach is a finding, not an exception.
+        """
 
     @abstractmethod
     async def aclose(self) -> None:

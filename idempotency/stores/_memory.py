@@ -3,9 +3,14 @@ import threading
 import time
 from collections.abc import AsyncIterator, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from idempotency.stores._backend import KEEP, Backend, Entry, Write
+from idempotency.stores._backend import KEEP, Backend, Due, Entry, Finding, Write
+from idempotency.stores._store import Store
+
+
+def from_url(scheme: str, rest: str, **options: Any) -> Store:
+    return Store(MemoryBackend(**options))
 
 
 class _Row(NamedTuple):
@@ -17,6 +22,8 @@ class _Row(NamedTuple):
 
 class MemoryBackend(Backend):
     """For tests: one process, and gone with it."""
+
+    process_local = True
 
     def __init__(self, prefix: str, timeout: float | timedelta, encryption_keys: Sequence[str | bytes]) -> None:
         super().__init__(prefix, timeout, encryption_keys)
@@ -54,16 +61,27 @@ class MemoryBackend(Backend):
             row = self._rows.get(name)
             return row and Entry(row.version, row.data, row.written, now)
 
-    async def due(self, limit: int | None = None) -> list[str]:
+    async def version(self, name: str) -> bytes | None:
         with self._lock:
             self._purge()
-            return sorted(self._due_times, key=lambda name: (self._due_times[name], name))[:limit]
+            row = self._rows.get(name)
+            return row and row.version
+
+    async def due(self, limit: int | None = None, *, within: int | None = None, after: Due | None = None) -> list[Due]:
+        with self._lock:
+            now = self._purge()
+            places = [Due(at, name) for name, at in self._due_times.items() if within is None or at <= now + within]
+        return sorted(place for place in places if after is None or place > after)[:limit]
 
     async def scan(self) -> AsyncIterator[list[str]]:
         with self._lock:
             self._purge()
             names = list(self._rows)
         yield names
+
+    async def diagnose(self) -> dict[str, list[Finding]]:
+        detail = "The records are lost when this process ends, and no other process sees them."
+        return {"memory": [Finding("persistence", "problem", detail, "Use a memory:// store only in tests.")]}
 
     async def aclose(self) -> None:
         pass

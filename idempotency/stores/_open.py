@@ -1,12 +1,36 @@
+"""From a URL to a store."""
+
 from collections.abc import Sequence
 from datetime import timedelta
+from importlib import import_module
+from typing import NamedTuple
 
 from idempotency.stores._backend import Backend
-from idempotency.stores._memory import MemoryBackend
-from idempotency.stores._redis.store import RedisStore
-from idempotency.stores._redis.urls import SCHEMES, client_for
-from idempotency.stores._sqlite import SQLiteBackend
-from idempotency.stores._store import Store
+from idempotency.stores._store import Store, backend_in
+
+
+class _Kind(NamedTuple):
+    """`module` is imported at first use, and has `from_url(scheme, rest, *, prefix, timeout, encryption_keys)`.
+
+    That function returns a Store. `rest` is what follows "://". With `replicas` it takes `min_replicas` too.
+    """
+
+    module: str
+    replicas: bool = False
+
+
+_REDIS = _Kind("_redis.store", replicas=True)
+_SCHEMES = {
+    "redis": _REDIS,
+    "rediss": _REDIS,
+    "unix": _REDIS,
+    "redis+cluster": _REDIS,
+    "rediss+cluster": _REDIS,
+    "redis+sentinel": _REDIS,
+    "rediss+sentinel": _REDIS,
+    "sqlite": _Kind("_sqlite"),
+    "memory": _Kind("_memory"),
+}
 
 
 def open_store(
@@ -23,27 +47,21 @@ def open_store(
     scheme, separator, rest = url.strip().partition("://")
     scheme = scheme.lower() if separator else ""
 
-    if scheme in SCHEMES:
-        client = client_for(scheme, rest)
-        return RedisStore(
-            client, prefix=prefix, timeout=timeout, encryption_keys=encryption_keys, min_replicas=min_replicas
-        )
-    if scheme not in ("memory", "sqlite"):
+    if (kind := _SCHEMES.get(scheme)) is None:
         # The URL is not repeated: it may hold a password.
-        raise ValueError(f"store must be a URL that starts with {'://, '.join(SCHEMES)}://, sqlite:// or memory://")
-    if min_replicas:
+        *others, last = _SCHEMES
+        raise ValueError(f"store must be a URL that starts with {'://, '.join(others)}:// or {last}://")
+    if min_replicas and not kind.replicas:
         raise ValueError(f"min_replicas needs Redis: a {scheme} store has no replicas")
-    if scheme == "memory":
-        return Store(MemoryBackend(prefix, timeout, encryption_keys))
-    if not rest.startswith("/") or rest.endswith(("/", ":memory:")):
-        raise ValueError("store must name a file: sqlite:///relative/path.db or sqlite:////absolute/path.db")
-    return Store(SQLiteBackend(rest[1:], prefix, timeout, encryption_keys))
+    replicas = {"min_replicas": min_replicas} if kind.replicas else {}
+    from_url = import_module(f"{__package__}.{kind.module}").from_url
+    store: Store = from_url(scheme, rest, prefix=prefix, timeout=timeout, encryption_keys=encryption_keys, **replicas)
+    return store
 
 
 def existing(store: Store) -> Store:
-    """For an operator's tools, to which a mistyped SQLite path must be an error and not an empty store."""
-    if isinstance(backend := backend_of(store), SQLiteBackend):
-        backend._file.must_exist = True
+    """For an operator's tools, to which a mistyped URL must be an error and not a new, empty store."""
+    backend_in(store).may_create = False
     return store
 
 
@@ -52,4 +70,4 @@ def as_store(store: str | Store) -> Store:
 
 
 def backend_of(store: str | Store) -> Backend:
-    return as_store(store)._backend
+    return backend_in(as_store(store))

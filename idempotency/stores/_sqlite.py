@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from idempotency._core.errors import NotSentError, StoreError
-from idempotency.stores._backend import KEEP, Backend, Entry, Write
+from idempotency.stores._backend import KEEP, Backend, Due, Entry, Finding, Write
+from idempotency.stores._sqlite_diagnosis import examine
+from idempotency.stores._store import Store
 
 T = TypeVar("T")
 
@@ -38,6 +40,13 @@ COMMIT;
 _PURGE = """DELETE FROM idempotency_records
 WHERE rowid IN (SELECT rowid FROM idempotency_records WHERE expires <= ? LIMIT 1000)"""
 _BATCH = 500
+_END_OF_TIME = 2**63 - 1
+
+
+def from_url(scheme: str, rest: str, **options: Any) -> Store:
+    if not rest.startswith("/") or rest.endswith(("/", ":memory:")):
+        raise ValueError("store must name a file: sqlite:///relative/path.db or sqlite:////absolute/path.db")
+    return Store(SQLiteBackend(rest[1:], **options))
 
 
 class SQLiteBackend(Backend):
@@ -57,7 +66,7 @@ class SQLiteBackend(Backend):
                 return self._put(db, now, name, write)
             return entry.written if entry.version == write.version else entry
 
-        return await self._file.run(create, writes=True)
+        return await self._run(create, writes=True)
 
     async def replace(self, name: str, version: bytes, write: Write) -> int | None:
         def replace(db: sqlite3.Connection, now: int) -> int | None:
@@ -66,7 +75,7 @@ class SQLiteBackend(Backend):
                 return None
             return self._put(db, now, name, write) if entry.version == version else entry.written
 
-        return await self._file.run(replace, writes=True)
+        return await self._run(replace, writes=True)
 
     async def delete(self, name: str, version: bytes) -> bool:
         def delete(db: sqlite3.Connection, now: int) -> bool:
@@ -74,30 +83,48 @@ class SQLiteBackend(Backend):
             db.execute(query, (self.prefix, name, version))
             return self._read(db, now, name) is None
 
-        return await self._file.run(delete, writes=True)
+        return await self._run(delete, writes=True)
 
     async def get(self, name: str) -> Entry | None:
-        return await self._file.run(lambda db, now: self._read(db, now, name))
+        return await self._run(lambda db, now: self._read(db, now, name))
 
     async def get_many(self, names: Sequence[str]) -> list[Entry | None]:
-        return await self._file.run(lambda db, now: [self._read(db, now, name) for name in names])
+        return await self._run(lambda db, now: [self._read(db, now, name) for name in names])
 
-    async def due(self, limit: int | None = None) -> list[str]:
-        query = """SELECT name FROM idempotency_records INDEXED BY idempotency_due
-        WHERE prefix = ? AND due IS NOT NULL ORDER BY due, name LIMIT ?"""
-        return await self._names(query, -1 if limit is None else limit)
+    async def version(self, name: str) -> bytes | None:
+        query = """SELECT version FROM idempotency_records
+        WHERE prefix = ? AND name = ? AND (expires IS NULL OR expires > ?)"""
+        row = await self._run(lambda db, now: db.execute(query, (self.prefix, name, now)).fetchone())
+        return None if row is None else bytes(row[0])
+
+    async def due(self, limit: int | None = None, *, within: int | None = None, after: Due | None = None) -> list[Due]:
+        def due(db: sqlite3.Connection, now: int) -> list[Due]:
+            query = """SELECT due, name FROM idempotency_records INDEXED BY idempotency_due
+            WHERE prefix = ? AND (due, name) > (?, ?) AND due <= ? ORDER BY due, name LIMIT ?"""
+            latest = _END_OF_TIME if within is None else now + within
+            arguments = (self.prefix, *(after or (-_END_OF_TIME, "")), latest, -1 if limit is None else limit)
+            return [Due(*row) for row in db.execute(query, arguments)]
+
+        return await self._run(due)
 
     async def scan(self) -> AsyncIterator[list[str]]:
-        query = "SELECT name FROM idempotency_records WHERE prefix = ? AND name > ? ORDER BY name LIMIT 500"
         names = [""]
-        while names := await self._names(query, names[-1]):
+        while names := await self._names_after(names[-1]):
             yield names
+
+    async def diagnose(self) -> dict[str, list[Finding]]:
+        return {str(self._file.path): await asyncio.to_thread(list, examine(self._file.path))}
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self._file.close)
 
-    async def _names(self, query: str, argument: object) -> list[str]:
-        return await self._file.run(lambda db, now: [name for (name,) in db.execute(query, (self.prefix, argument))])
+    async def _run(self, work: Callable[[sqlite3.Connection, int], T], *, writes: bool = False) -> T:
+        self._file.must_exist = not self.may_create
+        return await self._file.run(work, writes=writes)
+
+    async def _names_after(self, last: str) -> list[str]:
+        query = "SELECT name FROM idempotency_records WHERE prefix = ? AND name > ? ORDER BY name LIMIT 500"
+        return await self._run(lambda db, now: [name for (name,) in db.execute(query, (self.prefix, last))])
 
     def _read(self, db: sqlite3.Connection, now: int, name: str) -> Entry | None:
         query = """SELECT version, CAST(data AS BLOB), written FROM idempotency_records

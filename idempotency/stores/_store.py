@@ -10,3 +10,7 @@ class Store:
     async def aclose(self) -> None:
         """Let go of connections. The store opens them again if it is used afterwards."""
         await self._backend.aclose()
+
+
+def backend_in(store: Store) -> Backend:
+    return store._backend

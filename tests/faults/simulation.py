@@ -89,8 +89,14 @@ class Wire(Backend):
     async def get(self, name):
         return await self._send("get", name)
 
-    async def due(self, limit=None):
-        return await self.server.due(limit)
+    async def version(self, name):
+        return await self._send("version", name)
+
+    async def due(self, limit=None, **bounds):
+        return await self.server.due(limit, **bounds)
+
+    async def diagnose(self):
+        return await self.server.diagnose()
 
     def scan(self):
         return self.server.scan()

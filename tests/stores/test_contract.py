@@ -12,7 +12,7 @@ from redis.backoff import NoBackoff
 from idempotency import open_store
 from idempotency.stores import RedisStore
 from idempotency.stores._backend import KEEP, Entry
-from tests.stores.tools import name, write
+from tests.stores.tools import due_names, name, write
 from tests.support.asgi import eventually
 
 KINDS = ["memory", "sqlite", "redis", "cluster", "sentinels", "tls", "unix", "acl"]
@@ -52,6 +52,31 @@ async def store(make):
     store = make()
     yield store
     await store.aclose()
+
+
+async def test_version_is_read_alone(store):
+    key, first, expiring = name(), write(), name()
+    assert await store._backend.version(key) is None
+    await store._backend.create(key, first)
+    assert await store._backend.version(key) == first.version
+    await store._backend.create(expiring, write(ttl=1))
+
+    async def is_gone():
+        return await store._backend.version(expiring) is None
+
+    await eventually(is_gone)
+
+
+async def test_due_list_takes_an_upper_bound_and_a_cursor(store):
+    now, soon, late = name(), name(), name()
+    for key, due in [(late, 7_200_000), (soon, 600_000), (now, 0), (name(), None)]:
+        await store._backend.create(key, write(due=due))
+    assert await due_names(store, within=0) == [now]
+    assert await due_names(store, within=3_600_000) == [now, soon]
+    [first] = await store._backend.due(1)
+    assert first.at == (await store._backend.get(now)).written
+    assert await due_names(store, after=first) == [soon, late]
+    assert await due_names(store, within=0, after=first) == []
 
 
 async def scanned(store):
@@ -114,10 +139,10 @@ async def test_due_index_follows_the_records(store):
     for number, key in enumerate(names):
         await store._backend.create(key, first)
         await store._backend.replace(key, first.version, write(due=(20 - number) * 600_000))
-    assert await store._backend.due() == names[::-1]
+    assert await due_names(store) == names[::-1]
     await store._backend.replace(names[-1], (await store._backend.get(names[-1])).version, write())
     await store._backend.delete(names[-2], (await store._backend.get(names[-2])).version)
-    assert await store._backend.due(3) == names[-3:-6:-1]
+    assert await due_names(store, 3) == names[-3:-6:-1]
 
 
 async def test_prefixes_are_apart_and_scan_finds_every_name(store, make):

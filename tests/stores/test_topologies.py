@@ -6,7 +6,7 @@ import pytest
 
 from idempotency import Cases
 from idempotency._core.errors import StoreError
-from tests.stores.tools import Shop, clients, name, refused, replays, run_cli, write
+from tests.stores.tools import Shop, clients, due_names, name, refused, replays, run_cli, write
 from tests.support.asgi import eventually
 from tests.support.topologies import Cluster, SentinelSet, call, follows
 
@@ -53,7 +53,7 @@ async def test_half_moved_slot_still_replays_and_lists_cases(cluster, moved):
                 cluster.move_keys(source, target, [key])
             assert replays(await shop.pay("paid"), paid)
             assert (await Cases(shop.store).get("paid")).state == "done"
-            assert await shop.store._backend.due() == ([neighbour] if moved in ("index", "both") else [])
+            assert await due_names(shop.store) == ([neighbour] if moved in ("index", "both") else [])
         finally:
             cluster.finish_move(slot, source, target)
         assert replays(await shop.pay("paid"), paid)

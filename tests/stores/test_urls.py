@@ -7,7 +7,7 @@ import redis
 from idempotency import open_store
 from idempotency._core.errors import NotSentError, StoreError
 from idempotency.stores import RedisStore
-from tests.stores.tools import ACL, name, write
+from tests.stores.tools import ACL, due_names, name, write
 from tests.support.servers import RedisServer, free_port
 from tests.support.topologies import SentinelServer, call
 
@@ -96,7 +96,7 @@ async def test_documented_rights_are_enough_on_a_cluster(cluster):
         call(node, "ACL", "SETUSER", "app", "on", ">s3cret", *ACL.split(), "+cluster|slots", "+asking")
     store = open_store(cluster.url.replace("://", "://app:s3cret@"), timeout=20)
     await store._backend.create(key := name(), write(due=0))
-    assert await store._backend.due() == [each async for batch in store._backend.scan() for each in batch] == [key]
+    assert await due_names(store) == [each async for batch in store._backend.scan() for each in batch] == [key]
     await store.aclose()
 
 

@@ -27,6 +27,10 @@ def write(data=b"data", *, ttl=None, due=None):
     return Write(os.urandom(8), data, ttl, due)
 
 
+async def due_names(store, limit=None, **bounds):
+    return [due.name for due in await store._backend.due(limit, **bounds)]
+
+
 def clients(server):
     return int(info(server, "INFO", "clients")["connected_clients"]) - 1
 

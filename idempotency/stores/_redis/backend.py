@@ -1,13 +1,11 @@
 import asyncio
 import contextlib
-import heapq
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
 from datetime import timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha1
 from importlib.resources import files
-from itertools import islice
 from typing import Any
 
 from redis import exceptions
@@ -16,7 +14,9 @@ from redis.asyncio.connection import AbstractConnection
 
 from idempotency._core.errors import NotSentError, StoreError
 from idempotency._core.policy import whole_number
-from idempotency.stores._backend import VERSION_BYTES, Backend, Entry, Write
+from idempotency.stores._backend import VERSION_BYTES, Backend, Due, Entry, Finding, Write
+from idempotency.stores._redis.diagnosis import examine, parse_info, unreachable
+from idempotency.stores._redis.index import merge_shards
 from idempotency.stores._redis.link import Command, Link, pack
 from idempotency.stores._redis.servers import Servers, servers_of
 
@@ -33,7 +33,7 @@ class _Script:
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
-_CREATE, _REPLACE, _DELETE, _GET = map(_Script, ("create", "replace", "delete", "get"))
+_CREATE, _REPLACE, _DELETE, _GET, _DUE = map(_Script, ("create", "replace", "delete", "get", "due"))
 
 
 class RedisBackend(Backend):
@@ -75,16 +75,24 @@ class RedisBackend(Backend):
     def get(self, name: str) -> Coroutine[Any, Any, Entry | None]:
         return self._run(_GET, name, ())
 
-    async def due(self, limit: int | None = None) -> list[str]:
-        async def read(shard: str) -> list[tuple[float, str]]:
-            _, key = self._shards[shard]
-            command = self._command("ZRANGE", key, 0, (limit or 0) - 1, "WITHSCORES")
-            reply = _checked(await (await self._here()).call(key, command))
-            pairs = reply if reply and isinstance(reply[0], list) else zip(reply[::2], reply[1::2], strict=True)
-            return [(float(score), name.decode()) for name, score in pairs]
+    async def version(self, name: str) -> bytes | None:
+        key = self._shards[name[:2]][0] + name
+        command = self._command("GETRANGE", key, 0, VERSION_BYTES - 1)
+        return _checked(await (await self._here()).call(key, command)) or None
 
-        shards = await asyncio.gather(*map(read, _SHARDS))
-        return [name for _, name in islice(heapq.merge(*shards), limit)]
+    async def due(self, limit: int | None = None, *, within: int | None = None, after: Due | None = None) -> list[Due]:
+        servers = await self._here()
+
+        async def read(shard: str, after: Due | None, count: int) -> list[Due]:
+            _, key = self._shards[shard]
+            arguments = (1, key, count, _duration(within), *(after or ()))
+            reply = await servers.call(key, self._command("EVALSHA", _DUE.sha, *arguments))
+            if isinstance(reply, exceptions.NoScriptError):
+                reply = await servers.call(key, self._command("EVAL", _DUE.source, *arguments))
+            pairs = zip(_checked(reply)[::2], reply[1::2], strict=True)
+            return [Due(int(float(at)), name.decode()) for name, at in pairs]
+
+        return await merge_shards(read, _SHARDS, limit, after)
 
     async def scan(self) -> AsyncIterator[list[str]]:
         pattern = f"{self.prefix}:{{??}}:{'?' * 32}"
@@ -94,6 +102,18 @@ class RedisBackend(Backend):
                 command = self._command("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
                 cursor, keys = _checked(await link.call(command))
                 yield [key[-32:].decode() for key in keys]
+
+    async def diagnose(self) -> dict[str, list[Finding]]:
+        def call(link: Link, *arguments: Any) -> Any:
+            return link.call(self._command(*arguments))
+
+        self._warn_of_eviction = False  # The findings say it.
+        try:
+            links = await self.primaries()
+        except StoreError as error:
+            return {"Redis": [unreachable(error)]}
+        findings = (examine(partial(call, link), self.prefix, self._is_cluster) for link in links.values())
+        return dict(zip(links, await asyncio.gather(*findings), strict=True))
 
     async def aclose(self) -> None:
         if closer := self._closers.get(asyncio.get_running_loop()):
@@ -190,10 +210,6 @@ class RedisBackend(Backend):
                     policy,
                 )
         self._eviction_checked.add(server)
-
-
-def parse_info(reply: bytes) -> dict[str, str]:
-    return dict(line.split(":", 1) for line in reply.decode(errors="replace").splitlines() if ":" in line)
 
 
 @lru_cache(maxsize=256)

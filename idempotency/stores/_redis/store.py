@@ -1,9 +1,11 @@
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 from redis.asyncio import Redis, RedisCluster
 
 from idempotency.stores._redis.backend import RedisBackend
+from idempotency.stores._redis.urls import client_for
 from idempotency.stores._store import Store
 
 
@@ -28,3 +30,7 @@ class RedisStore(Store):
                 client, prefix=prefix, timeout=timeout, encryption_keys=encryption_keys, min_replicas=min_replicas
             )
         )
+
+
+def from_url(scheme: str, rest: str, **options: Any) -> Store:
+    return RedisStore(client_for(scheme, rest), **options)
