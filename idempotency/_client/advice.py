@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 LIBRARIES = ("httpx", "httpx2")
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
+# These redirects say that the request belongs at another address. They don't say that it succeeded.
+_MOVED = (301, 307, 308)
 
 
 class NextStep(StrEnum):
@@ -44,6 +46,7 @@ FAILED = Reading(NextStep.RETRY, resend=True, verdict=True)
 GIVEN_UP = Reading(NextStep.HAND_OVER, verdict=True, effect=True)
 IN_FLIGHT = Reading(NextStep.RETRY, resend=True, running=True)
 NOT_NOW = Reading(NextStep.RETRY, resend=True)
+PAUSED = Reading(NextStep.RETRY, resend=True, verdict=True, effect=True)
 REJECTED = Reading(NextStep.FIX_REQUEST)
 UNANSWERED = Reading(NextStep.CHECK, resend=True, effect=True)
 UNKNOWN = Reading(NextStep.CHECK, effect=True)
@@ -104,7 +107,7 @@ def read_error(error: BaseException) -> Reading:
 def _read_outcome(outcome: str, response: Response) -> Reading:
     match outcome:
         case "done":
-            return DONE
+            return UNKNOWN if response.status_code in _MOVED else DONE
         case "declined":
             return DECLINED
         case "pending":
@@ -119,7 +122,10 @@ def _read_outcome(outcome: str, response: Response) -> Reading:
         case "unknown" if _problem(response).get("code") == "store_unavailable":
             return NOT_NOW
         case "unknown" if _problem(response).get("next") == "retry":
-            return UNANSWERED  # This try did nothing, but an earlier attempt is in doubt.
+            # This try did nothing, but an earlier attempt may have. A parked operation resumes after its pause.
+            return PAUSED if _problem(response).get("code") == "parked" else UNANSWERED
+        case "unknown" if _word(response, "x-should-retry") == "true":
+            return UNANSWERED  # The handler failed part of the way, and a retry resumes it.
     return UNKNOWN
 
 
@@ -129,7 +135,7 @@ def _read_status(status: int) -> Reading:
         return UNANSWERED
     if status in (408, 425, 429):
         return NOT_NOW
-    if status >= 400 or status in (301, 307, 308):
+    if status >= 400 or status in _MOVED:
         return REJECTED
     if status == 302:
         return UNKNOWN  # As often a proxy's way to a login page as a form's way to its result.

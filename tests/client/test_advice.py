@@ -214,3 +214,61 @@ def test_an_exception_from_elsewhere_is_doubt(error):
 def test_anything_else_is_a_type_error():
     with pytest.raises(TypeError, match="not int"):
         next_step(409)
+
+
+@pytest.mark.parametrize("status", [301, 307, 308])
+@pytest.mark.parametrize(("outcome", "step"), [("done", "check"), ("rejected", "fix_request")])
+def test_a_redirect_that_was_not_followed_is_never_a_success(flavour, status, outcome, step):
+    result, sent = flavour.play(labelled(status, outcome, Location="/elsewhere"))
+    assert next_step(result) == step
+    assert len(sent) == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "then", "step"),
+    [
+        (307, DONE, "proceed"),
+        (308, labelled(402, "declined"), "fix_request"),
+        (307, labelled(405, "rejected"), "check"),
+        (301, 200, "check"),
+        (302, 200, "proceed"),
+    ],
+)
+def test_a_handlers_redirect_that_was_followed_is_judged_by_where_it_led(flavour, status, then, step):
+    result, _ = flavour.play(labelled(status, "done", Location="/elsewhere"), then, follow_redirects=True)
+    assert next_step(result) == step
+
+
+@pytest.mark.parametrize("status", [200, 400, 409, 500, 502])
+@pytest.mark.parametrize(("outcome", "step_if_it_lasts"), [("unknown", "check"), ("failed", "retry")])
+def test_a_handlers_error_that_asks_for_a_retry_is_sent_again(flavour, status, outcome, step_if_it_lasts):
+    answer = labelled(status, outcome, X_Should_Retry=" True")
+    assert next_step(flavour.play(answer, DONE)[0]) == "proceed"
+
+    result, sent = flavour.play(answer)
+    assert next_step(result) == step_if_it_lasts
+    assert len(sent) == 4
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        labelled(409, "done", X_Should_Retry="true"),
+        labelled(402, "declined", X_Should_Retry="true"),
+        labelled(422, "rejected", X_Should_Retry="true"),
+        labelled(500, "unknown", X_Should_Retry="true", Idempotency_Unprotected="true"),
+        (400, {"X-Should-Retry": "true"}),
+    ],
+)
+def test_asking_for_a_retry_does_not_repeat_what_is_final_or_unprotected(flavour, answer):
+    _, sent = flavour.play(answer, DONE)
+    assert len(sent) == 1
+
+
+@pytest.mark.parametrize("outcome", ["unknown", "failed"])
+@pytest.mark.parametrize(("pause", "tries", "step"), [("0", 2, "proceed"), ("3600", 1, "retry")])
+def test_a_parked_operation_is_tried_again_if_its_pause_ends_before_the_deadline(flavour, outcome, pause, tries, step):
+    status, headers, body = refusal(409, outcome, "parked", "retry")
+    result, sent = flavour.play((status, {**headers, "Retry-After": pause}, body), DONE)
+    assert len(sent) == tries
+    assert next_step(result) == step
