@@ -1,9 +1,14 @@
 """What is compared, each with its default settings, and the payloads that all of them get."""
 
+import importlib
 import json
 import random
 import statistics
 
+from benchmarks.commits import package_of
+
+PEERS = ("idemkit", "asgi-idempotency-header")
+MODES = ("first", "replay", "keyless")
 SIZES = {"200 B": 200, "20 KB": 20_000, "1 MB": 1_000_000}
 REPLAY_HEADERS = {b"idempotent-replayed", b"idempotency-replayed"}
 
@@ -22,9 +27,7 @@ def layer(name, url):
         from redis.asyncio import Redis
 
         return IdempotencyHeaderMiddleware, {"backend": RedisBackend(Redis.from_url(url))}
-    from idempotency import IdempotencyMiddleware
-
-    return IdempotencyMiddleware, {"store": url}
+    return importlib.import_module(package_of(name)).IdempotencyMiddleware, {"store": url}
 
 
 def payload(size):

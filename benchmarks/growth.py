@@ -18,11 +18,11 @@ end
 """
 
 
-async def memory(redis):
+async def memory(redis, rivals):
     rows = {}
     for size, count in ((200, 20_000), (20_000, 1_000), (1_000_000, 16)):
         row = rows[f"{size:,}-byte response"] = {}
-        for name in ("ours", "idemkit", "asgi-idempotency-header"):
+        for name in ("ours", *rivals):
             subject = Subject(name, redis.url)
             await subject.cpu("first", 16, payload(size), 16)
             redis.call("FLUSHALL")

@@ -81,24 +81,21 @@ class Subject:
         return replays
 
 
-async def measure(stores, flush, rounds, sizes):
-    urls = {
-        "bare": None,
-        "ours": stores["Redis"],
-        "idemkit": stores["Redis"],
-        "asgi-idempotency-header": stores["Redis"],
-    }
+async def measure(stores, flush, rounds, sizes, rivals, modes):
+    urls = {"bare": None} | dict.fromkeys(("ours", *rivals), stores["Redis"])
     urls |= {f"ours, {name}": url for name, url in stores.items() if name != "Redis"}
     subjects = [Subject(name, url) for name, url in urls.items()]
     gc.freeze()  # Or each collection would walk the modules of all the contenders.
-    rows = {}
+    rows, shares = {}, {}
     for size in sizes:
         body, small = payload(SIZES[size]), size == "200 B"
         cases = [(mode, concurrency) for mode in ("first", "replay") for concurrency in (64, 1)]
         for mode, concurrency in [*cases, ("keyless", 1)] if small else cases:
+            if mode not in modes:
+                continue
             count = {"200 B": 640 if concurrency > 1 else 100, "20 KB": 256, "1 MB": max(8, concurrency)}[size]
             count *= 20 if mode == "keyless" else 1
-            entrants = subjects if small else subjects[:4]
+            entrants = subjects if small else subjects[: 2 + len(rivals)]
             samples = {subject.name: [] for subject in entrants}
             # A machine's speed can change within a second, so each round goes through the contenders several times.
             passes = 3 if small else 1
@@ -111,8 +108,15 @@ async def measure(stores, flush, rounds, sizes):
                         flush()
                 for name in samples if turn >= 0 else ():
                     samples[name].append(spent[name] - spent["bare"])
-            rows[f"{mode}, {concurrency} at a time, {size}"] = {
-                name: summary(each) for name, each in samples.items() if name != "bare"
+            row = f"{mode}, {concurrency} at a time, {size}"
+            rows[row] = {name: summary(each) for name, each in samples.items() if name != "bare"}
+            # Each round is compared with itself, which cancels most of the drift in the machine's speed.
+            shares[row] = {
+                name: summary(
+                    [100 * ours / theirs for ours, theirs in zip(samples["ours"], samples[name], strict=True)]
+                )
+                for name in rivals
             }
     table("Added CPU, µs per request", rows)
+    table("Our added CPU, as a percentage of theirs", shares)
     return rows

@@ -43,8 +43,8 @@ def settled_runs(url):
     return runs
 
 
-def measure(stores, flush, rounds, sizes, directory):
-    names = ["bare", "ours", "ours, dependency", "idemkit", "asgi-idempotency-header"]
+def measure(stores, flush, rounds, sizes, rivals, modes, directory):
+    names = ["bare", "ours", "ours, dependency", *rivals]
     urls = dict.fromkeys(names, stores["Redis"]) | {f"ours, {name}": stores[name] for name in stores if name != "Redis"}
     rates, medians, tails = {}, {}, {}
     with contextlib.ExitStack() as stack:
@@ -62,7 +62,7 @@ def measure(stores, flush, rounds, sizes, directory):
             body_file, small = directory / "body.json", size == "200 B"
             body_file.write_bytes(payload(SIZES[size]))
             entrants = list(servers) if small else names
-            for mode in ("first", "replay", "keyless") if small else ("first", "replay"):
+            for mode in (mode for mode in modes if small or mode != "keyless"):
                 for connections in (64, 1):
                     headline = small and (mode, connections) == ("first", 64)
                     seconds = 2 if headline or (size, connections) == ("1 MB", 64) else 1
