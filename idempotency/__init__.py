@@ -5,7 +5,8 @@ from idempotency._cases.cases import Cases
 from idempotency._core.errors import ConflictError, NotFoundError, StoreError
 from idempotency._core.events import Event
 from idempotency._core.policy import Policy
-from idempotency._engine.operation import Done, NotDone, Operation, StillUnknown
+from idempotency._core.verdicts import Done, NotDone, StillUnknown
+from idempotency._engine.operation import Operation
 from idempotency._http.middleware import IdempotencyMiddleware, operation
 from idempotency.stores._open import open_store
 

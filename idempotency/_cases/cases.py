@@ -18,10 +18,11 @@ from idempotency._core.errors import ConflictError, NotFoundError, StoreError, U
 from idempotency._core.identity import operation_id
 from idempotency._core.policy import seconds, whole_number
 from idempotency._core.record import Record, StoredResponse
+from idempotency._core.verdicts import Reconcile
 from idempotency._engine import responses
 from idempotency._engine.engine import Engine, new_owner
 from idempotency._engine.lease import ROUNDS
-from idempotency._engine.operation import Reconcile, reconcile, settlement
+from idempotency._engine.operation import reconcile, settlement
 from idempotency._engine.records import from_entry, to_write
 from idempotency._engine.reporter import Reporter
 from idempotency.stores._backend import Entry

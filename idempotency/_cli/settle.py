@@ -26,7 +26,8 @@ from idempotency._cli.options import (
     words,
 )
 from idempotency._cli.output import Exit, complain, counted, emit, say
-from idempotency._engine.operation import Done, NotDone, Operation, Reconcile, StillUnknown
+from idempotency._core.verdicts import Done, NotDone, Reconcile, StillUnknown
+from idempotency._engine.operation import Operation, ask
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 _reason = click.option("--reason", type=words, metavar="TEXT", required=True, help="Why. It is kept with the record.")
@@ -104,14 +105,14 @@ async def reconcile(shared: Shared, function: str, key: str | None, dry_run: boo
     MODULE is imported from the working directory. KEY or filters narrow it down: use --route if the function
     knows only one route's target system. Exits with 1 if the function fails.
     """
-    ask = _imported(function)
+    check = _imported(function)
     asked: set[str] = set()
     answered: set[str] = set()
 
-    @functools.wraps(ask)
+    @functools.wraps(check)
     async def watched(operation: Operation) -> Done | NotDone | StillUnknown:
         asked.add(operation.id)
-        answer = await ask(operation)
+        answer = await ask(check, operation)
         if isinstance(answer, Done | NotDone | StillUnknown):
             answered.add(operation.id)
         return answer

@@ -1,19 +1,15 @@
-from __future__ import annotations
-
 import math
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field, fields
 from datetime import timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from itertools import takewhile
+from typing import Any, Literal, Self
 
 from idempotency._core.record import DEFAULT_TERMS, OUTCOMES, Terms
+from idempotency._core.verdicts import Reconcile
 
-if TYPE_CHECKING:
-    from starlette.requests import Request
-
-    from idempotency._engine.operation import Reconcile
-
+IN_FLIGHT_STATUSES = (409, 425, 429, 503)
 MIB = 1024 * 1024
 _LONGEST = timedelta(days=36500).total_seconds()
 
@@ -43,7 +39,39 @@ def milliseconds(duration: float | timedelta) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """The rules for a route. A route's policy overrides only the fields that it sets."""
+    """The rules for a route. A route's policy overrides only the fields that it sets.
+
+    Durations are seconds or a `timedelta`. `dataclasses.replace` gives a policy that sets what the original set,
+    and the changes.
+
+    Args:
+        required: Refuse a request without a key, with 400.
+        ttl: How long a settled record is kept, and so how long a retry is recognised. The default is 24 hours.
+        lease: How long a worker may be silent before it is taken for dead. It is renewed after every third, so the
+            event loop must never be blocked for two thirds of it. The default is 30 seconds.
+        overdue_after: When a handler that still runs is listed as a case. The default is 5 minutes.
+        wait: How long a duplicate waits for the original's response before it gets `in_flight`.
+        max_attempts: How many runs of one operation there are before it is parked.
+        on_unknown: What a retry does after an exception or a crash. `"hold"` waits for a person, and `"rerun"` runs
+            the handler again. A reconcile function is given the `Operation`, looks at the target system, and
+            returns `Done`, `NotDone` or `StillUnknown`.
+        on_late_error: What an exception after a complete response means. `"unknown"` opens a case, because it may
+            be a failed commit. `"ignore"` leaves the response's outcome alone.
+        outcomes: Statuses whose outcome differs from the usual one, such as `{502: "failed"}`.
+        key: A function of the Starlette `Request`, sync or async, that finds the key when it is not in the header.
+        fingerprint: A function of the `Request`, sync or async, that returns the bytes which must not change under
+            one key. They take the place of the body.
+        keep_request: Keep an open case's request, up to 1 MiB and without credentials, so that it can be sent again.
+        replay_cookies: Store `Set-Cookie` headers and send them with replays. It is meant for login routes.
+        in_flight_status: The status of `in_flight` on this route: 409, 425, 429 or 503. The default is the
+            middleware's.
+        case_ttl: How long an open case is kept. The default is until it is settled.
+        max_request_bytes: A larger body gets 413. The default is 100 MiB.
+        max_response_bytes: A larger response is delivered, and recorded without its body. The default is 4 MiB.
+    """
+
+    # `dataclasses.replace` passes every field, and this member too. It holds the fields that the original set.
+    _set: InitVar[Mapping[str, Any] | None] = None
 
     required: bool = False
     ttl: float | timedelta = 24 * 60 * 60
@@ -52,10 +80,13 @@ class Policy:
     wait: float | timedelta = 0
     max_attempts: int = 5
     on_unknown: Literal["hold", "rerun"] | Reconcile = "hold"
+    on_late_error: Literal["unknown", "ignore"] = "unknown"
     outcomes: Mapping[int, str] = field(default_factory=dict, hash=False)
-    key: Callable[[Request], str | Awaitable[str | None] | None] | None = None
-    fingerprint: Callable[[Request], bytes | Awaitable[bytes]] | None = None
+    key: Callable[[Any], str | Awaitable[str | None] | None] | None = None
+    fingerprint: Callable[[Any], bytes | Awaitable[bytes]] | None = None
     keep_request: bool = False
+    replay_cookies: bool = False
+    in_flight_status: Literal[409, 425, 429, 503] | None = None
     case_ttl: float | timedelta | None = None
     max_request_bytes: int = 100 * MIB
     max_response_bytes: int = 4 * MIB
@@ -63,11 +94,11 @@ class Policy:
     def __new__(cls, **given: Any) -> Self:
         # A field set to its default value must still override, so values can't tell us what was set.
         self = super().__new__(cls)
-        self.__dict__["_given"] = tuple(given)
+        self.__dict__["_set"] = given if given.get("_set") is None else _set_by_replace(given)
         return self
 
-    def __post_init__(self) -> None:
-        for name in ("required", "keep_request"):
+    def __post_init__(self, _set: object) -> None:
+        for name in ("required", "keep_request", "replay_cookies"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         for name in ("key", "fingerprint"):
@@ -83,14 +114,14 @@ class Policy:
         whole_number("max_response_bytes", self.max_response_bytes, least=0)
         if self.on_unknown not in ("hold", "rerun") and not callable(self.on_unknown):
             raise ValueError(f"on_unknown must be 'hold', 'rerun' or a reconcile function, not {self.on_unknown!r}")
+        if self.on_late_error not in ("unknown", "ignore"):
+            raise ValueError(f"on_late_error must be 'unknown' or 'ignore', not {self.on_late_error!r}")
+        if self.in_flight_status not in (None, *IN_FLIGHT_STATUSES):
+            raise ValueError(f"in_flight_status must be 409, 425, 429 or 503, not {self.in_flight_status!r}")
         self.__dict__["outcomes"] = _checked_outcomes(self.outcomes)
 
-    def _overridden_by(self, other: Policy) -> Policy:
-        return Policy(**{name: getattr(policy, name) for policy in (self, other) for name in vars(policy)["_given"]})
-
-    @cached_property
-    def _wait_seconds(self) -> float:
-        return milliseconds(self.wait) / 1000
+    def _overridden_by(self, other: "Policy") -> "Policy":
+        return overridden(self, other)
 
     @cached_property
     def _terms(self) -> Terms:
@@ -103,6 +134,24 @@ class Policy:
             rerun=self.on_unknown == "rerun",
         )
         return DEFAULT_TERMS if terms == DEFAULT_TERMS else terms
+
+
+def overridden(base: Policy, override: Policy) -> Policy:
+    """`base`, with the fields that `override` sets."""
+    return Policy(**{name: getattr(policy, name) for policy in (base, override) for name in vars(policy)["_set"]})
+
+
+def terms_of(policy: Policy) -> Terms:
+    return policy._terms
+
+
+def _set_by_replace(given: dict[str, Any]) -> dict[str, Any]:
+    """The fields that the original set, and those that `dataclasses.replace` was asked to change."""
+    # It passes the changes first and then the other members in order, of which `_set` is the first.
+    changes = set(takewhile(lambda name: name != "_set", given))
+    defaults = Policy()
+    changes.update(each.name for each in fields(Policy) if given[each.name] != getattr(defaults, each.name))
+    return {name: given[name] for name in (*given["_set"], *changes)}
 
 
 def _checked_outcomes(outcomes: object) -> dict[int, str]:

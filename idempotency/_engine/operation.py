@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+import asyncio
+import inspect
+from collections.abc import Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from idempotency._core import transitions
 from idempotency._core.identity import derived_key
 from idempotency._core.record import Settlement
+from idempotency._core.verdicts import Done, NotDone, Reconcile, StillUnknown
 from idempotency._engine import responses
 from idempotency._engine.lease import Lease
 from idempotency._engine.reporter import Reporter, logger
-
-if TYPE_CHECKING:
-    from starlette.responses import Response
 
 MAX_NOTES = 16 * 1024
 MAX_REASON = 2000
@@ -74,33 +73,17 @@ def read_notes(notes: bytes) -> dict[str, Any]:
     return msgspec.json.decode(notes, type=dict[str, Any]) if notes else {}
 
 
-@dataclass(frozen=True)
-class Done:
-    """It happened. Retries get `response`, or else the kept response, or else `response_unavailable`."""
-
-    response: Response | None = None
-    _: KW_ONLY
-    evidence: str = ""
-
-
-@dataclass(frozen=True, kw_only=True)
-class NotDone:
-    """It did not happen, and no longer can."""
-
-    evidence: str = ""
-
-
-@dataclass(frozen=True)
-class StillUnknown:
-    """The target system can't say. The case stays open."""
-
-
-Reconcile = Callable[[Operation], Awaitable[Done | NotDone | StillUnknown]]
-
-
 def settlement(action: Any, by: str, reason: str, now: int) -> Settlement:
     by, reason = (text.encode(errors="backslashreplace").decode() for text in (by, reason))
     return Settlement(action, by[:200], reason[:MAX_REASON], now)
+
+
+async def ask(function: Reconcile, operation: Operation) -> Any:
+    """What a reconcile function answers. A `def` function may block, so it gets a thread."""
+    # A lambda usually just makes an awaitable, for which it may need the event loop.
+    on_loop = inspect.iscoroutinefunction(function) or getattr(function, "__name__", "") == "<lambda>"
+    answer = function(operation) if on_loop else await asyncio.to_thread(function, operation)
+    return await answer if inspect.isawaitable(answer) else answer
 
 
 async def reconcile(lease: Lease, function: Reconcile, reporter: Reporter, *, for_retry: bool) -> bool:
@@ -110,7 +93,7 @@ async def reconcile(lease: Lease, function: Reconcile, reporter: Reporter, *, fo
     by = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', type(function).__name__)}"
     verdict = response = None
     try:
-        match answer := await function(Operation(lease)):
+        match answer := await ask(function, Operation(lease)):
             case Done():
                 if answer.response is not None:
                     response = await responses.compressed(responses.given_by_hand(answer.response))

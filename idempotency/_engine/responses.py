@@ -1,10 +1,10 @@
 """What of a response is stored."""
 
-import asyncio
 import zlib
 from collections.abc import Iterable
 
 from idempotency._core.record import Headers, StoredResponse
+from idempotency._engine.threads import in_thread
 
 HOP_BY_HOP = frozenset(
     (
@@ -43,7 +43,7 @@ async def compressed(response: StoredResponse) -> StoredResponse:
     middle = len(body) // 2
     if len(zlib.compress(body[middle : middle + 4096], 1)) > 2048:
         return response
-    return StoredResponse(response.status, response.headers, await asyncio.to_thread(zlib.compress, body, 1), True)
+    return StoredResponse(response.status, response.headers, await in_thread(zlib.compress, body, 1), True)
 
 
 def given_by_hand(response: object) -> StoredResponse:

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from idempotency._core import transitions
 from idempotency._core.errors import StoreError, UnreadableError
 from idempotency._core.events import Kind
+from idempotency._core.policy import milliseconds
 from idempotency._core.record import Record
 from idempotency._core.transitions import Ending
 from idempotency._engine.engine import Answer, new_owner
@@ -147,7 +148,7 @@ class Exchange(Struct, eq=False):
         """After asking the reconcile function, or waiting for the original."""
         engine, policy = self.settings.engine, self.plan.policy
         can_check = callable(policy.on_unknown)
-        deadline = perf_counter() + policy._wait_seconds
+        deadline = perf_counter() + milliseconds(policy.wait) / 1000
         while True:
             if answer.decision == "check":
                 assert answer.lease is not None and callable(policy.on_unknown)

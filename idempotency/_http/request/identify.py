@@ -10,6 +10,7 @@ from starlette.types import Scope
 
 from idempotency._cases import redelivery
 from idempotency._core.identity import operation_id
+from idempotency._core.policy import terms_of
 from idempotency._core.record import Record
 from idempotency._engine.engine import new_owner
 from idempotency._engine.reporter import logger
@@ -94,7 +95,7 @@ async def identify(
         credentials,
         caller,
         new_owner(),
-        terms=policy._terms,
+        terms=terms_of(policy),
         route=plan.route,
         trace_id=trace_id,
         request=kept.keep(scope, body.data, settings.key_header) if keeps else None,

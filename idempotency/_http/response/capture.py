@@ -18,7 +18,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from idempotency._core import transitions
 from idempotency._core.errors import StoreError
-from idempotency._core.policy import Policy
+from idempotency._core.policy import Policy, terms_of
 from idempotency._core.record import OUTCOMES, Headers, Outcome, StoredResponse
 from idempotency._core.transitions import Ending
 from idempotency._engine import responses
@@ -264,7 +264,7 @@ class Capture(Struct, eq=False):
             return 0
         now = asyncio.get_running_loop().time()
         self._gone_at = self._gone_at or now
-        return self._gone_at + self._policy._terms.lease / 1000 - now
+        return self._gone_at + terms_of(self._policy).lease / 1000 - now
 
     def _stop_withholding(self) -> None:
         if self._finished is not None:
