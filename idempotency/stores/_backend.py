@@ -119,6 +119,10 @@ class Backend(ABC):
         An entry that has expired may be listed until it is read.
         """
 
+    async def due_names(self) -> list[str]:
+        """Every name that `due` lists, once, in the order in which `get_many` reads them fastest."""
+        return [place.name for place in await self.due()]
+
     @abstractmethod
     def scan(self) -> AsyncIterator[list[str]]:
         """Every name, in batches. A name may come twice."""

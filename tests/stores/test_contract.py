@@ -79,6 +79,20 @@ async def test_due_list_takes_an_upper_bound_and_a_cursor(store):
     assert await due_names(store, within=0, after=first) == []
 
 
+async def test_many_entries_are_read_in_the_order_asked_whatever_their_size(store):
+    # On Redis these names share a shard, and their entries are more than one reply holds.
+    written = {"ab" + name()[2:]: write(bytes([n]) * size, due=0) for n, size in enumerate([600_000, 600_000, 0, 9])}
+    written[name()] = write(due=0)
+    for key, each in written.items():
+        await store._backend.create(key, each)
+    asked = ["ab" + name()[2:], *written, *reversed(written)]
+
+    entries = await store._backend.get_many(asked)
+    assert entries[0] is None
+    assert [entry.data for entry in entries[1:]] == [written[key].data for key in asked[1:]]
+    assert sorted(await store._backend.due_names()) == sorted(written)
+
+
 async def scanned(store):
     return {each async for batch in store._backend.scan() for each in batch}
 

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
 from datetime import timedelta
 from functools import lru_cache, partial
@@ -34,6 +35,7 @@ class _Script:
 
 
 _CREATE, _REPLACE, _DELETE, _GET, _DUE = map(_Script, ("create", "replace", "delete", "get", "due"))
+_GET_MANY = _Script("get_many")
 
 
 class RedisBackend(Backend):
@@ -75,24 +77,35 @@ class RedisBackend(Backend):
     def get(self, name: str) -> Coroutine[Any, Any, Entry | None]:
         return self._run(_GET, name, ())
 
+    async def get_many(self, names: Sequence[str]) -> list[Entry | None]:
+        by_shard: defaultdict[str, list[str]] = defaultdict(list)
+        for name in names:
+            by_shard[name[:2]].append(name)
+        found: dict[str, Entry | None] = {}
+        replies = await asyncio.gather(*(self._get_from_shard(*each) for each in by_shard.items()))
+        for asked, entries in zip(by_shard.values(), replies, strict=True):
+            found.update(zip(asked, entries, strict=True))
+        return [found[name] for name in names]
+
     async def version(self, name: str) -> bytes | None:
         key = self._shards[name[:2]][0] + name
         command = self._command("GETRANGE", key, 0, VERSION_BYTES - 1)
         return _checked(await (await self._here()).call(key, command)) or None
 
     async def due(self, limit: int | None = None, *, within: int | None = None, after: Due | None = None) -> list[Due]:
-        servers = await self._here()
-
         async def read(shard: str, after: Due | None, count: int) -> list[Due]:
             _, key = self._shards[shard]
-            arguments = (1, key, count, _duration(within), *(after or ()))
-            reply = await servers.call(key, self._command("EVALSHA", _DUE.sha, *arguments))
-            if isinstance(reply, exceptions.NoScriptError):
-                reply = await servers.call(key, self._command("EVAL", _DUE.source, *arguments))
+            reply = await self._read_with(_DUE, [key], count, _duration(within), *(after or ()))
             pairs = zip(_checked(reply)[::2], reply[1::2], strict=True)
             return [Due(int(float(at)), name.decode()) for name, at in pairs]
 
         return await merge_shards(read, _SHARDS, limit, after)
+
+    async def due_names(self) -> list[str]:
+        servers = await self._here()
+        keys = [key for _, key in self._shards.values()]
+        replies = await asyncio.gather(*(servers.call(key, self._command("ZRANGE", key, 0, -1)) for key in keys))
+        return [name.decode() for reply in replies for name in _checked(reply)]
 
     async def scan(self) -> AsyncIterator[list[str]]:
         pattern = f"{self.prefix}:{{??}}:{'?' * 32}"
@@ -125,6 +138,26 @@ class RedisBackend(Backend):
     def _command(self, *arguments: Any) -> Command:
         return Command(pack(arguments), asyncio.get_running_loop().time() + self.timeout)
 
+    async def _read_with(self, script: _Script, keys: Sequence[str], *arguments: Any) -> Any:
+        """The reply of a script that is safe to repeat. An error is returned, not raised."""
+        servers = await self._here()
+        reply = await servers.call(keys[0], self._command("EVALSHA", script.sha, len(keys), *keys, *arguments))
+        if isinstance(reply, exceptions.NoScriptError):
+            reply = await servers.call(keys[0], self._command("EVAL", script.source, len(keys), *keys, *arguments))
+        return reply
+
+    async def _get_from_shard(self, shard: str, names: Sequence[str]) -> list[Entry | None]:
+        start, index = self._shards[shard]
+        entries: list[Entry | None] = []
+        while rest := names[len(entries) :]:
+            reply = await self._read_with(_GET_MANY, [index, *[start + name for name in rest]])
+            if isinstance(reply, exceptions.ResponseError):
+                # While a slot moves, its keys are on two nodes. `get` copes with that, and raises any other error.
+                return entries + await super().get_many(rest)
+            now, *values = reply
+            entries += [None if value is None else _entry(value, now) for value in values]
+        return entries
+
     async def _run(self, script: _Script, name: str, arguments: tuple[Any, ...], replicas: int = 0) -> Any:
         """A script's reply: an integer, None, or an Entry."""
         loop = asyncio.get_running_loop()
@@ -139,7 +172,7 @@ class RedisBackend(Backend):
         if type(reply) is not list:
             return reply
         now, value = reply
-        return Entry(value[:VERSION_BYTES], value[_HEAD:], int.from_bytes(value[VERSION_BYTES:_HEAD]), now)
+        return _entry(value, now)
 
     async def _recover(
         self, reply: Any, servers: Servers, first: Command, script: _Script, key: str, index: str, arguments: Any
@@ -210,6 +243,10 @@ class RedisBackend(Backend):
                     policy,
                 )
         self._eviction_checked.add(server)
+
+
+def _entry(value: bytes, now: int) -> Entry:
+    return Entry(value[:VERSION_BYTES], value[_HEAD:], int.from_bytes(value[VERSION_BYTES:_HEAD]), now)
 
 
 @lru_cache(maxsize=256)
