@@ -107,3 +107,16 @@ def test_recipe_works_on_the_middleware_alone(page, redis_url):
     with TestClient(app) as client:
         statuses = [deliver(client, github, secret=each).status_code for each in (b"guess", SECRET, SECRET, b"guess")]
     assert (statuses, len(page.handled)) == ([401, 204, 204, 401], 1)
+
+
+@pytest.mark.parametrize("second_body", [b'{"installation": 1}', b'{"installation": 2}'])
+def test_one_delivery_id_for_two_github_apps_is_handled_once_by_each(page, client, monkeypatch, second_body):
+    monkeypatch.setenv("GITHUB_BUILDS_SECRET", "builds")
+    monkeypatch.setenv("GITHUB_REVIEWS_SECRET", "reviews")
+    deliveries = [(b"builds", b'{"installation": 1}'), (b"reviews", second_body)]
+    statuses = [
+        client.post("/webhooks/apps", content=body, headers=github("1", body, secret, 0)).status_code
+        for secret, body in [*deliveries, *deliveries, (b"guess", second_body)]
+    ]
+    assert statuses == [204, 204, 204, 204, 401]
+    assert page.handled == [body for _, body in deliveries]
