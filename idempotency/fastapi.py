@@ -25,10 +25,18 @@ __all__ = ["Idempotent", "extend_openapi"]
 
 
 class Idempotent(Claimant):
-    """Use as `Depends(Idempotent(...))` on a route, a router or the app, beside IdempotencyMiddleware.
+    """A dependency that claims the request's key, once another dependency has said who is calling.
 
-    `caller` is a dependency that returns whose key space this is. Authenticate there: dependencies after this one
-    don't run on a replay. The value is the Operation, or None for a request without a key.
+    Use it as `Depends(Idempotent(...))` on a route, a router or the app. The app also needs `IdempotencyMiddleware`.
+    Its value is the request's `Operation`, or None if the request has no key. It protects every method except GET,
+    HEAD, OPTIONS, QUERY and TRACE.
+
+    Args:
+        policy: The rules for these routes. Only the fields that it sets override the middleware's `policy` and
+            `routes`.
+        caller: A dependency function, without `Depends` around it, that returns a stable id of the caller: a string,
+            an integer or a UUID. Each caller has its own keys. Authenticate in this function, because dependencies
+            after `Idempotent` don't run on a replay. By default the middleware's `caller` applies.
     """
 
     def __init__(self, policy: Policy | None = None, *, caller: Callable[..., Any] | None = None) -> None:
@@ -36,8 +44,7 @@ class Idempotent(Claimant):
             raise TypeError(f"policy must be a Policy, not {policy!r}")
         if caller is not None and not callable(caller):
             raise TypeError(f"caller must be a dependency function, without Depends around it, not {caller!r}")
-        self._policy = policy
-        self._has_caller = caller is not None
+        super().__init__(policy or Policy(), with_caller=caller is not None)
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [inspect.Parameter("connection", keyword, annotation=HTTPConnection)]
         if caller is not None:
@@ -74,7 +81,13 @@ class Idempotent(Claimant):
 def extend_openapi(app: ASGIApp) -> None:
     """Make `app.openapi()` show idempotency before any request, for a schema that is exported and not served.
 
-    Call it last, on the app that has the middleware or on the middleware that wraps the app.
+    Call it after all routes have been added. It extends the schema even if the middleware has `openapi=False`.
+
+    Args:
+        app: The FastAPI app to which the middleware was added, or the middleware that wraps the app.
+
+    Raises:
+        RuntimeError: The app has no `IdempotencyMiddleware`.
     """
     *wrappers, inner = layers(app)
     found = [each for each in wrappers if isinstance(each, IdempotencyMiddleware)]

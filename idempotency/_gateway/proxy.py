@@ -18,6 +18,7 @@ from idempotency._gateway import headers
 from idempotency._gateway.config import Config, Upstream
 from idempotency._gateway.problems import problem
 from idempotency._gateway.routing import Routing
+from idempotency._http.routing.frameworks import AnyServer
 
 logger = logging.getLogger("idempotency.gateway")
 
@@ -37,7 +38,7 @@ class _NoAnswerError(Exception):
     """Takes the place of the errors on which aiohttp would send a request a second time."""
 
 
-class Proxy:
+class Proxy(AnyServer):
     def __init__(self, config: Config, routing: Routing, registry: CollectorRegistry) -> None:
         self._config = config
         self._routing = routing

@@ -9,6 +9,7 @@ from itertools import product
 from urllib.parse import unquote
 
 from idempotency._gateway.config import Config
+from idempotency._http.routing.frameworks import AnyServer
 from idempotency._http.routing.rules import Rules
 
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?([/\\;]|$)")
@@ -19,6 +20,7 @@ class Routing:
     def __init__(self, config: Config) -> None:
         self._prefixes = list(config.upstreams)
         self._rules = Rules(config.policy, config.routes, config.settings.methods)
+        self._rules.see(AnyServer())
 
     def prefix_of(self, path: str) -> str | None:
         return next((prefix for prefix in self._prefixes if f"{path}/".startswith(f"{prefix}/")), None)
@@ -36,9 +38,9 @@ class Routing:
             )
         return None
 
-    def _choices(self, method: str, path: str) -> tuple[object, object]:
+    def _choices(self, method: str, path: str) -> tuple[object, ...]:
         plan = self._rules.plan({"method": method, "path": path})
-        return self.prefix_of(path), plan and plan.policy
+        return self.prefix_of(path), plan and plan.policy, bool(plan and plan.guessed)
 
 
 def _readings(raw_path: str) -> set[str]:

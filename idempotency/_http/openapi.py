@@ -2,12 +2,12 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from idempotency._core.record import OUTCOMES
 from idempotency._engine.reporter import logger
-from idempotency._http.routing.app_routes import AppRoutes, router_of
+from idempotency._http.routing.app_routes import AppRoutes, framework_of, has_caller
 from idempotency._http.routing.rules import Plan
 from idempotency._http.settings import Settings
 
@@ -43,28 +43,25 @@ _HEADERS: Json = {
 def describe(app: Any, settings: Settings) -> None:
     """Make `openapi()` show what the middleware does. The work waits until somebody asks for a schema."""
     try:
-        if (router := router_of(app)) is not None:
-            for each, prefix in [(app, ""), *_mounted(AppRoutes(router))]:
+        if isinstance(routes := framework_of(app), AppRoutes):
+            for each, prefix in [(app, ""), *((mount.app, mount.template) for mount in routes.mounts())]:
                 if hasattr(each, "openapi") and hasattr(each, "dependency_overrides"):
-                    each.openapi = _Described(each.openapi, each, prefix, settings)
+                    each.openapi = _Described(each.openapi, each, prefix, app, settings)
     except Exception:
         logger.exception("The OpenAPI schema will not show idempotency. Requests are still protected.")
 
 
-def _mounted(routes: AppRoutes) -> Iterator[tuple[Any, str]]:
-    for route in routes.direct:
-        if route.inner is not None:
-            yield route.app, route.template
-            yield from _mounted(route.inner)
-
-
 class _Described:
-    """Takes the place of `app.openapi`, whether that is FastAPI's or the user's own."""
+    """Takes the place of `app.openapi`, whether that is FastAPI's or the user's own.
 
-    def __init__(self, original: Callable[..., Json], app: Any, prefix: str, settings: Settings) -> None:
+    `prefix` is the path under which `app` is mounted on `top`, the app that has the middleware.
+    """
+
+    def __init__(self, original: Callable[..., Json], app: Any, prefix: str, top: Any, settings: Settings) -> None:
         self._original = original
         self._app = app
         self._prefix = prefix
+        self._top = top
         self._settings = settings
         self._seen: Json | None = None
 
@@ -82,12 +79,14 @@ class _Described:
     def _extended(self, schema: Json) -> Json:
         # A copy with a cache of its own, so that nothing here touches what requests rely on.
         rules = copy.copy(self._settings.rules)
-        rules.see(None)
+        rules.see(self._top)
         for route in AppRoutes(self._app.router, self._prefix).direct:
             item = schema.get("paths", {}).get(_PARAMETER.sub(r"{\1}", route.path), {})
             for method in route.methods or ():
                 operation = item.get(method.lower())
-                plan = rules.plan_for(method, _PARAMETER.sub(_ANY_VALUE, route.template), route, route.claimants)
+                path = _PARAMETER.sub(_ANY_VALUE, route.template)
+                scope = {"type": "http", "method": method, "path": path, "headers": []}
+                plan = rules.plan_for(scope, route, route.claimants)
                 if operation is not None and plan is not None and not _is_described(operation):
                     _extend(schema, operation, plan, self._settings)
         return schema
@@ -159,11 +158,11 @@ def _resolved(schema: Json, node: Json) -> Json:
 
 def _refusals(plan: Plan, settings: Settings) -> dict[str, list[str]]:
     """The codes that a client of this route can meet, by status."""
-    has_caller = settings.caller is not None or (plan.claimant is not None and plan.claimant._has_caller)
+    knows_caller = settings.caller is not None or (plan.claimant is not None and has_caller(plan.claimant))
     possible = {
         "key_missing": plan.policy.required or plan.policy.key is not None,
-        "caller_missing": has_caller,
-        "credential_mismatch": not has_caller,
+        "caller_missing": knows_caller,
+        "credential_mismatch": not knows_caller,
         "redelivery_refused": False,
     }
     by_status: dict[str, list[str]] = {}

@@ -8,10 +8,13 @@ from fastapi import APIRouter, Depends, FastAPI
 
 from idempotency import IdempotencyMiddleware, Policy
 from idempotency.fastapi import Idempotent
+from tests.support.versions import release_of
 
 SEGMENTS = ["a", "b", "1", "a.b", "", "{}", "{}", "{:int}", "{:float}", "{:uuid}", "{:path}", "x{}", "{}.json"]
 VALUES = ["a", "b", "1", "1.5", "a.b", "", "xa", "a.json", "0" * 32, "a\n", "é", "{p}", "a/b"]
 METHODS = ["POST", "PUT", "PATCH"]
+# Under the root path `/a`, older releases read `/a.b` as `.b`, and answer 404 where we expected a route.
+CUTS_ROOT_WITHIN_A_SEGMENT = release_of("starlette") < (0, 42)
 
 
 class RandomApp:
@@ -84,5 +87,6 @@ async def test_middleware_and_router_pick_the_same_route(seed):
         scope = made.request()
         await made.app(dict(scope), receive, send)
         # A request that reaches no route must not have been taken for one that does.
-        assert (started[-1]["status"] == 200) == (b"idempotency-outcome" in dict(started[-1]["headers"])), scope
+        reached, labelled = started[-1]["status"] == 200, b"idempotency-outcome" in dict(started[-1]["headers"])
+        assert reached == labelled or (labelled and CUTS_ROOT_WITHIN_A_SEGMENT), scope
     assert made.ran and all(handler == policy for handler, policy in made.ran)

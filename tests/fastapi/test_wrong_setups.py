@@ -6,6 +6,7 @@ from fastapi.testclient import TestClient
 from idempotency import Cases, IdempotencyMiddleware, Policy, open_store
 from idempotency.fastapi import Idempotent
 from tests.support.asgi import client_for
+from tests.support.versions import release_of
 
 KEY = {"Idempotency-Key": "k"}
 
@@ -52,7 +53,8 @@ async def test_path_rewritten_inside_fails_and_leaves_no_case():
 
 
 @pytest.mark.parametrize("method", ["POST", "PUT"])
-@pytest.mark.parametrize("place", ["app", "router", "mount"])
+# Before 0.137, FastAPI copies a router's routes when it is included, and never serves one that is added later.
+@pytest.mark.parametrize("place", ["app", "mount", *["router"] * (release_of("fastapi") >= (0, 137))])
 def test_route_added_after_the_first_request_is_protected(method, place):
     app, router, child, runs = FastAPI(), APIRouter(), FastAPI(), []
     app.include_router(router, prefix="/router")

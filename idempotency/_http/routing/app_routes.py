@@ -14,14 +14,24 @@ from starlette.routing import Host, Match, Mount, Router, WebSocketRoute
 from starlette.types import Scope
 
 from idempotency._core.policy import Policy
-from idempotency._http.routing.paths import PathIndex, route_path
+from idempotency._http.routing.frameworks import UNKNOWN, Framework, recognise
+from idempotency._http.routing.paths import PathIndex, below, plain
 
 
 class Claimant:
     """The part of `idempotency.fastapi.Idempotent` that the middleware knows."""
 
-    _policy: Policy | None
-    _has_caller: bool
+    def __init__(self, policy: Policy, with_caller: bool) -> None:
+        self._policy = policy
+        self._has_caller = with_caller
+
+
+def policy_of(claimant: Claimant) -> Policy:
+    return claimant._policy
+
+
+def has_caller(claimant: Claimant) -> bool:
+    return claimant._has_caller
 
 
 def layers(app: Any) -> Iterator[Any]:
@@ -42,6 +52,14 @@ def router_of(app: Any) -> Router | None:
     return innermost if isinstance(innermost, Router) else None
 
 
+def framework_of(app: Any, prefix: str = "") -> Framework:
+    """How this app, or the one that it wraps, reads a path. `prefix` is the template under which it is mounted."""
+    found = list(layers(app))
+    if router := router_of(app):
+        return AppRoutes(router, prefix, getattr(found[-1], "root_path", ""))
+    return recognise(found) or Framework()
+
+
 class AppRoute:
     def __init__(self, route: Any, prefix: str) -> None:
         original = getattr(route, "original_route", route)
@@ -58,11 +76,13 @@ class AppRoute:
         self._provider = getattr(route, "dependency_overrides_provider", None)
         self._claimants = tuple(_claimants(self._dependant, {}))
         self.declares_claimants = bool(self._claimants)
-        self.inner: AppRoutes | None = None
+        self.endpoint = getattr(route, "endpoint", route)
+        self.mounted: Framework | None = None
         if self.is_mount:
-            *_, self.app = layers(getattr(route, "_base_app", None) or route.app)
-            router = router_of(self.app)
-            self.inner = AppRoutes(router, self.template) if router else None
+            *_, self.app = layers(mounted := getattr(route, "_base_app", None) or route.app)
+            self.mounted = framework_of(mounted, self.template)
+        self.inner = self.mounted if isinstance(self.mounted, AppRoutes) else None
+        self.goes_by_path = self._plain and (self.inner is None or self.inner.goes_by_path)
 
     @property
     def claimants(self) -> Sequence[Claimant]:
@@ -70,36 +90,79 @@ class AppRoute:
         overrides = getattr(self._provider, "dependency_overrides", None)
         return tuple(_claimants(self._dependant, overrides)) if overrides else self._claimants
 
-    def find(self, scope: Scope, path: str) -> AppRoute | None:
+    def enter(self, scope: Scope, path: str) -> Scope | None:
+        """The scope with which this route would be called, or None if it does not match."""
         if self._plain and not self.is_mount:
-            return self if (not self.methods or scope["method"] in self.methods) and self._regex.match(path) else None  # type: ignore[union-attr]
+            return scope if (not self.methods or scope["method"] in self.methods) and self._regex.match(path) else None  # type: ignore[union-attr]
         match, child = self._route.matches(dict(scope))
-        if match != Match.FULL:
-            return None
-        return (self.inner and self.inner.find({**scope, **child})) or self
+        return {**scope, **child} if match == Match.FULL else None
 
 
-class AppRoutes:
-    def __init__(self, router: Router, prefix: str = "") -> None:
-        self._router = router
+class AppRoutes(Framework):
+    """`own_root` is the `root_path` of a FastAPI app, which takes the place of the server's."""
+
+    def __init__(self, router: Router, prefix: str = "", own_root: str = "") -> None:
+        self.router = router
+        self._own_root = own_root
         self._count = len(router.routes)
-        # FastAPI keeps included routers nested, and has a function that lists their routes.
+        # Since 0.137, FastAPI keeps included routers nested, and has a function that lists their routes.
         flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
         self.direct = [AppRoute(route, prefix) for route in flatten(router.routes) if _serves_http(route)]
         self._index: PathIndex[AppRoute] = PathIndex()
         for route in self.direct:
             self._index.add(route.path + "/{rest:path}" if route.is_mount or not route.path else route.path, route)
+        self._has_mounts = any(route.is_mount for route in self.direct)
+        # False if a route also looks at something else, such as the Host header.
+        self.goes_by_path: bool = all(route.goes_by_path for route in self.direct)
 
     @property
     def outdated(self) -> bool:
-        return len(self._router.routes) != self._count
+        return len(self.router.routes) != self._count
+
+    def root(self, scope: Scope) -> str:
+        return self._own_root or scope.get("root_path") or ""
+
+    def path(self, scope: Scope) -> str:
+        """Below a mount, the path is read as the mounted app reads it."""
+        path = below(self.root(scope), scope["path"])
+        if self._has_mounts:
+            route, child = self._match(scope)
+            mount_root: str = child.get("root_path", "")
+            if route is not None and route.mounted is not None and scope["path"].startswith(mount_root):
+                return mount_root[len(self.root(scope)) :] + route.mounted.path(child)
+        return path
+
+    def handler(self, scope: Scope) -> object:
+        route, child = self._match(scope)
+        if route is None:
+            return None
+        if route.mounted is not None:
+            inner = route.mounted.handler(child)
+            return inner if inner is None or inner is UNKNOWN else (child.get("root_path"), inner)
+        # One function is often declared twice, with and without a last slash. In a `path` parameter, slashes are data.
+        path = below(self.root(scope), scope["path"])
+        return route.endpoint, path if ":path}" in route.path else plain(route.path)
 
     def find(self, scope: Scope) -> AppRoute | None:
-        path = route_path(scope)
+        """The route that the request reaches, or else the mount under which we can't find one."""
+        route, child = self._match(scope)
+        return (route and route.inner and route.inner.find(child)) or route
+
+    def mounts(self) -> Iterator[AppRoute]:
+        """The mounts whose routes we can see, at any depth."""
+        for route in self.direct:
+            if route.inner is not None:
+                yield route
+                yield from route.inner.mounts()
+
+    def _match(self, scope: Scope) -> tuple[AppRoute | None, Scope]:
+        if self._own_root:
+            scope = {**scope, "root_path": self._own_root}
+        path = below(scope.get("root_path", ""), scope["path"])
         for route in self._index.candidates(path):
-            if found := route.find(scope, path):
-                return found
-        return None
+            if (child := route.enter(scope, path)) is not None:
+                return route, child
+        return None, scope
 
     def __iter__(self) -> Iterator[AppRoute]:
         for route in self.direct:

@@ -1,9 +1,7 @@
-"""Finding the few path templates that could match a path, however many there are."""
+"""Paths, and finding the few path templates that could match one, however many there are."""
 
 import re
 from typing import Generic, TypeVar
-
-from starlette.types import Scope
 
 T = TypeVar("T")
 
@@ -11,13 +9,16 @@ T = TypeVar("T")
 _WITHIN_A_SEGMENT = re.compile(r"[^{}]*(\{\w+(:(str|int|float|uuid))?\}[^{}]*)+")
 
 
-def route_path(scope: Scope) -> str:
-    """The path as a Starlette router at this level sees it."""
-    path: str = scope["path"]
-    root = scope.get("root_path")
+def below(root: str, path: str) -> str:
+    """The part of a path below a root path. Some servers put the root path in front of the path, and some don't."""
     if root and path.startswith(root) and path[len(root) : len(root) + 1] in ("", "/"):
         return path[len(root) :]
     return path
+
+
+def plain(path: str) -> str:
+    """A path without doubled slashes, and without a slash at its end."""
+    return "/" + "/".join(filter(None, path.split("/")))
 
 
 class _Node(Generic[T]):

@@ -4,45 +4,36 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
-from starlette.routing import Router, compile_path
+from msgspec.structs import replace
 from starlette.types import Scope
 
-from idempotency._core.policy import Policy
-from idempotency._http.routing.app_routes import AppRoute, AppRoutes, Claimant
-from idempotency._http.routing.paths import PathIndex, route_path
+from idempotency._core.policy import Policy, milliseconds, overridden
+from idempotency._http.routing.app_routes import AppRoute, AppRoutes, Claimant, framework_of, has_caller, policy_of
+from idempotency._http.routing.checkpoint import install_checkpoints
+from idempotency._http.routing.paths import below, plain
+from idempotency._http.routing.patterns import Pattern, Patterns
 
-SAFE_METHODS = frozenset(("GET", "HEAD", "OPTIONS", "TRACE"))
+SAFE_METHODS = frozenset(("GET", "HEAD", "OPTIONS", "QUERY", "TRACE"))
 # Where a request's scope holds the dependencies that we expect to run for it.
 CLAIMANTS = "idempotency.claimants"
-_PATTERN = re.compile(r"\s*(?:([A-Za-z-]+)\s+)?(/.*?)\s*")
 
 
 class Plan(Struct, frozen=True):
-    """`route` is a method and a template, or empty. `claimant` is the dependency that makes the claim, if one does."""
+    """What the middleware does with a request."""
 
     policy: Policy
+    # A method and a template, or empty.
     route: str
+    # The dependency that makes the claim, if one does.
     claimant: Claimant | None
-
-
-class _Entry:
-    def __init__(self, pattern: object, policy: object, base: Policy, methods: frozenset[str]) -> None:
-        match = _PATTERN.fullmatch(pattern) if isinstance(pattern, str) else None
-        if match is None:
-            raise ValueError(f"routes: {pattern!r} must look like 'POST /payments/{{id}}' or '/payments'")
-        if policy is not None and not isinstance(policy, Policy):
-            raise TypeError(f"routes: {pattern!r} must map to a Policy or None, not {policy!r}")
-        self.pattern = match[0].strip()
-        self.path = match[2]
-        self.methods = frozenset([match[1].upper()]) if match[1] else methods
-        self.exempts_all = policy is None and not match[1]
-        self.policy = None if policy is None else base._overridden_by(policy)
-        try:
-            self.regex = compile_path(self.path)[0]
-        except (AssertionError, ValueError, KeyError) as error:
-            raise ValueError(f"routes: {pattern!r} is not a valid path: {error}") from None
+    # True if the policy comes from a pattern that may be meant for another handler.
+    guessed: bool = False
+    # The id of a key from `Policy.key` includes the path. These are the paths under which this request's operation may
+    # be recorded, and a new one is recorded under the first. Empty means only the path that was sent.
+    paths: tuple[str, ...] = ()
 
 
 class Rules:
@@ -58,29 +49,31 @@ class Rules:
             raise ValueError(f"methods must be a list such as ['POST', 'PATCH'], not {methods!r}")
         self._policy = policy
         self._methods = frozenset(name.strip().upper() for name in names)
-        self._entries = [_Entry(pattern, each, policy, self._methods) for pattern, each in routes.items()]
-        self._index: PathIndex[_Entry] = PathIndex()
-        for entry in self._entries:
-            self._index.add(entry.path, entry)
-        self._router: Router | None = None
+        self._patterns = Patterns(routes, policy, self._methods)
         self.see(None)
 
-    def see(self, router: Router | None) -> None:
-        """Take in the app's routes."""
-        self._router = router
-        self.app_routes = AppRoutes(router) if router else None
+    def see(self, app: Any) -> None:
+        """Take in the app's routes, and how it reads a path."""
+        self._app = app
+        self.framework = framework_of(app)
+        self.app_routes = self.framework if isinstance(self.framework, AppRoutes) else None
         self._plans: dict[tuple[object, ...], Plan | None] = {}
+        patterns = self._patterns.all
         claimed = [route for route in self.app_routes or () if route.declares_claimants or route.claimants]
-        policies = [self._policy, *(entry.policy for entry in self._entries)]
+        policies = [self._policy, *(pattern.policy for pattern in patterns)]
         # Whether a request without the header could still be our business.
         self.keyless_matters = bool(claimed) or any(each and (each.required or each.key) for each in policies)
         self.methods = self._methods.union(
-            *(entry.methods for entry in self._entries),
+            *(pattern.methods for pattern in patterns),
             *((route.methods or set()) - SAFE_METHODS for route in claimed),
         )
+        # Where all routes have one plan, it does not matter which of them a rewritten path leads to.
+        self.looks_twice = self.app_routes is not None and bool(claimed or patterns)
+        if self.app_routes is not None and self.looks_twice:
+            install_checkpoints(self.app_routes)
 
     def see_again(self) -> None:
-        self.see(self._router)
+        self.see(self._app)
 
     def plan(self, scope: Scope) -> Plan | None:
         """None for a request that we leave alone."""
@@ -90,51 +83,98 @@ class Rules:
                 self.see_again()
             route = self.app_routes.find(scope)
         claimants = scope[CLAIMANTS] = route.claimants if route else ()
-        return self.plan_for(scope["method"], route_path(scope), route, claimants)
+        return self.plan_for(scope, route, claimants)
 
-    def plan_for(self, method: str, path: str, route: AppRoute | None, claimants: Sequence[Claimant]) -> Plan | None:
-        entry = None
-        if self._entries:
-            for candidate in self._index.candidates(path):
-                if (method in candidate.methods or candidate.exempts_all) and candidate.regex.match(path):
-                    entry = candidate
-                    break
-        if entry is None and method not in self._methods and (not claimants or method in SAFE_METHODS):
-            return None
-        slot = (method, entry, route, claimants)
-        if slot not in self._plans:
-            self._plans[slot] = self._make_plan(method, entry, route, claimants)
-        return self._plans[slot]
+    def plan_for(self, scope: Scope, route: AppRoute | None, claimants: Sequence[Claimant]) -> Plan | None:
+        pattern, guess = self._patterns.find(self.framework, scope) if self._patterns.all else (None, None)
+        plan = self._plan(scope["method"], pattern, guess, route, claimants)
+        if plan is not None and plan.policy.key is not None:
+            paths = self._paths(scope, guess, route, claimants)
+            return plan if paths == (scope["path"],) else replace(plan, paths=paths)
+        return plan
 
     def unmatched(self) -> list[str]:
         """The patterns that no route of the app can match. Empty if we can't see all its routes."""
         routes = list(self.app_routes or ())
-        return [
-            entry.pattern for entry in self._entries if routes and not any(_overlap(entry, route) for route in routes)
-        ]
+        return [each.text for each in self._patterns.all if routes and not any(map(each.overlaps, routes))]
+
+    def _plan(
+        self,
+        method: str,
+        pattern: Pattern | None,
+        guess: Pattern | None,
+        route: AppRoute | None,
+        claimants: Sequence[Claimant],
+    ) -> Plan | None:
+        if method not in self._methods and not (pattern or guess) and (not claimants or method in SAFE_METHODS):
+            return None
+        slot = (method, pattern, guess, route, claimants)
+        if slot not in self._plans:
+            self._plans[slot] = self._make_plan(*slot)
+        return self._plans[slot]
 
     def _make_plan(
-        self, method: str, entry: _Entry | None, route: AppRoute | None, claimants: Sequence[Claimant]
+        self,
+        method: str,
+        pattern: Pattern | None,
+        guess: Pattern | None,
+        route: AppRoute | None,
+        claimants: Sequence[Claimant],
     ) -> Plan | None:
-        policy = self._policy if entry is None else entry.policy
+        policy = self._policy if pattern is None else pattern.policy
+        if guess is not None and guess.policy is not None:
+            policy, pattern = _cautious(guess.policy, policy or self._policy), guess
         if policy is None:
             return None
         for claimant in claimants:
-            policy = policy._overridden_by(claimant._policy or Policy())
+            policy = overridden(policy, policy_of(claimant))
         # Nothing after the claim runs on a replay, so it waits for the last dependency that authenticates.
-        with_caller = [claimant for claimant in claimants if claimant._has_caller]
+        with_caller = list(filter(has_caller, claimants))
         chosen = with_caller[-1] if with_caller else next(iter(claimants), None)
-        template = route.template if route and not (route.is_mount and entry) else entry and entry.path
-        return Plan(policy, f"{method} {template}" if template else "", chosen)
+        template = route.template if route and not (route.is_mount and pattern) else pattern and pattern.path
+        return Plan(policy, f"{method} {template}" if template else "", chosen, guessed=guess is not None)
+
+    def _paths(
+        self, scope: Scope, guess: Pattern | None, route: AppRoute | None, claimants: Sequence[Claimant]
+    ) -> tuple[str, ...]:
+        """The value of `Plan.paths`. Every spelling of a path must arrive at the same ones, so that they meet."""
+        framework, method, sent = self.framework, scope["method"], scope["path"]
+        path = framework.path(scope)
+        if guess is not None:
+            ends = [guess.spelling_of(path, framework.ignores_case) or path]
+        else:
+            bare = plain(path.removesuffix("\n"))  # A router's regular expression overlooks that line break.
+            ends = [end for end in (bare, f"{bare}/") if end == path or framework.reach_one_handler(scope, path, end)]
+        # A server's root path may be left out of a path. A mount's may not: without it, the path is another app's.
+        root = framework.root(scope)
+        starts = (root,) if "app_root_path" in scope or not root else (root, "")
+        spellings = [start + end for start in starts for end in ends or [path]]
+
+        def has_own_id(spelling: str) -> bool:
+            """Version 0.1.0 recorded a delivery under the path as it was sent, if a pattern matched that exactly."""
+            pattern = self._patterns.exact(method, below(scope.get("root_path", ""), spelling))
+            plan = self._plan(method, pattern, None, route, claimants)
+            return plan is not None and plan.policy.key is not None
+
+        shared = list(filter(has_own_id, spellings)) or spellings[:1]
+        if sent in shared:
+            return sent, *(each for each in shared if each != sent)
+        return (*shared, sent) if has_own_id(sent) else tuple(shared)
 
 
-def _overlap(entry: _Entry, route: AppRoute) -> bool:
-    if route.methods and not entry.exempts_all and not entry.methods & route.methods:
-        return False
-    ours, theirs = entry.path.split("/"), route.template.split("/")
-    for one, other in zip(ours, theirs, strict=False):
-        if ":path}" in one or ":path}" in other:
-            return True
-        if one != other and not ("{" in one and other) and not ("{" in other and one):
-            return False
-    return len(ours) == len(theirs) or (route.is_mount and len(ours) > len(theirs))
+def _cautious(likely: Policy, other: Policy) -> Policy:
+    """The likely policy of a request, without anything that would let it run again if the other were the right one."""
+    outcomes = {
+        status: outcome
+        for status, outcome in (*other.outcomes.items(), *likely.outcomes.items())
+        if outcome not in ("rejected", "failed") or likely.outcomes.get(status) == other.outcomes.get(status)
+    }
+    case_ttls = [policy.case_ttl for policy in (likely, other) if policy.case_ttl is not None]
+    limits = Policy(
+        required=likely.required or other.required,
+        ttl=max(likely.ttl, other.ttl, key=milliseconds),
+        case_ttl=max(case_ttls, key=milliseconds) if len(case_ttls) == 2 else None,
+        on_unknown=likely.on_unknown if likely.on_unknown == other.on_unknown else "hold",
+        outcomes=outcomes,
+    )
+    return overridden(likely, limits)
