@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from idempotency import open_store
+from idempotency.stores._postgres import schema
 from tests.support.databases import MariaDBServer, PgBouncer, PostgresServer
 from tests.support.servers import RedisServer
 
@@ -19,6 +20,25 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"A skipped test fails in CI: {report.longrepr}"
     return report
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-on-postgres", action="store_true", help="run every variant of a test on PostgreSQL")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that runs on every store runs on PostgreSQL too, but only in its first variant, to save time."""
+    seen, kept = set(), []
+    for item in items:
+        on_postgres = hasattr(item, "callspec") and any(
+            isinstance(value, str) and value == "postgres_store" for value in item.callspec.params.values()
+        )
+        if on_postgres and not config.getoption("--all-on-postgres"):
+            if (test := (item.path, item.originalname)) in seen:
+                continue
+            seen.add(test)
+        kept.append(item)
+    items[:] = kept
 
 
 @pytest.fixture(scope="session")
@@ -86,10 +106,26 @@ def mariadb_url(shared_mariadb):
     return shared_mariadb.url
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
+@pytest.fixture(scope="session")
+def shared_records(shared_postgres):
+    """A connection to a database that holds only the store's table. Emptying it is quicker than creating it."""
+    shared_postgres.sql("CREATE DATABASE records")
+    with shared_postgres.connect(dbname="records") as connection:
+        connection.execute(schema.DEFINITION)
+        yield connection
+
+
+@pytest.fixture
+def postgres_store_url(shared_postgres, shared_records):
+    """An empty PostgreSQL store whose table exists, as the command line requires."""
+    shared_records.execute("DELETE FROM idempotency_records")
+    return shared_postgres.url.removesuffix("postgres") + "records"
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis", "postgres_store"])
 def store_url(request, tmp_path):
-    if request.param == "redis":
-        return request.getfixturevalue("redis_url")
+    if request.param in ("redis", "postgres_store"):
+        return request.getfixturevalue(f"{request.param}_url")
     return "memory://" if request.param == "memory" else f"sqlite:///{tmp_path}/store.db"
 
 

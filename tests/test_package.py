@@ -12,7 +12,7 @@ from tests.support.servers import ROOT, program
 # Everything but the required dependencies is made to look absent.
 WITHOUT_EXTRAS = """
 import sys
-for name in "fastapi httpx httpx2 tenacity click rich aiohttp uvicorn cryptography prometheus_client".split():
+for name in "fastapi httpx httpx2 tenacity click rich aiohttp uvicorn cryptography prometheus_client psycopg".split():
     sys.modules[name] = None
 """
 
@@ -37,6 +37,7 @@ def run(installed, code):
 def test_wheel_holds_only_the_package(installed):
     assert {path.name.partition("-")[0] for path in installed.iterdir()} == {"idempotency", "asgi_idempotency"}
     assert (installed / "idempotency/py.typed").exists()
+    assert (installed / "idempotency/stores/_postgres/schema.sql").exists()
 
 
 def test_middleware_needs_no_extra(installed, redis_url):
@@ -67,6 +68,7 @@ print(idempotency.__file__)
         ("import idempotency.client", "client"),
         ("import idempotency.prometheus", "prometheus"),
         ("import idempotency; idempotency.open_store('memory://', encryption_keys=['k' * 32])", "encryption"),
+        ("import idempotency; idempotency.open_store('postgresql://127.0.0.1:1/app')", "postgres"),
         ("from idempotency._cli import main; sys.exit(main())", "cli"),
     ],
 )

@@ -20,6 +20,7 @@ class _Kind(NamedTuple):
 
 
 _REDIS = _Kind("_redis.store", replicas=True)
+_POSTGRES = _Kind("_postgres.backend")
 _SCHEMES = {
     "redis": _REDIS,
     "rediss": _REDIS,
@@ -28,6 +29,8 @@ _SCHEMES = {
     "rediss+cluster": _REDIS,
     "redis+sentinel": _REDIS,
     "rediss+sentinel": _REDIS,
+    "postgresql": _POSTGRES,
+    "postgres": _POSTGRES,
     "sqlite": _Kind("_sqlite"),
     "memory": _Kind("_memory"),
 }
@@ -46,13 +49,18 @@ def open_store(
         raise TypeError(f"store must be a URL or a store, not {type(url).__name__}. Wrap a client in RedisStore.")
     scheme, separator, rest = url.strip().partition("://")
     scheme = scheme.lower() if separator else ""
+    if scheme.startswith(("postgresql+", "postgres+")):  # SQLAlchemy's URLs name a driver, and we use our own.
+        scheme = "postgresql"
 
     if (kind := _SCHEMES.get(scheme)) is None:
         # The URL is not repeated: it may hold a password.
         *others, last = _SCHEMES
         raise ValueError(f"store must be a URL that starts with {'://, '.join(others)}:// or {last}://")
     if min_replicas and not kind.replicas:
-        raise ValueError(f"min_replicas needs Redis: a {scheme} store has no replicas")
+        remedy = (
+            "set synchronous_standby_names on the server" if kind is _POSTGRES else f"a {scheme} store has no replicas"
+        )
+        raise ValueError(f"min_replicas needs Redis: {remedy}")
     replicas = {"min_replicas": min_replicas} if kind.replicas else {}
     from_url = import_module(f"{__package__}.{kind.module}").from_url
     store: Store = from_url(scheme, rest, prefix=prefix, timeout=timeout, encryption_keys=encryption_keys, **replicas)

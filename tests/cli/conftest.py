@@ -9,9 +9,11 @@ from click.testing import CliRunner
 from idempotency._cli.group import cli
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres_store"])
 def store_url(request, tmp_path):
-    return request.getfixturevalue("redis_url") if request.param == "redis" else f"sqlite:///{tmp_path}/store.db"
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/store.db"
+    return request.getfixturevalue(f"{request.param}_url")
 
 
 @pytest.fixture

@@ -72,7 +72,9 @@ async def test_a_mistyped_sqlite_path_is_an_error_and_makes_no_file(invoke, tmp_
     [
         ("status --store redis://:hunter2@127.0.0.1:{port}", 5),
         ("status --store redis://:hunter2/x@127.0.0.1:{port}", 2),
-        ("status --store postgres://me:hunter2@127.0.0.1:{port}", 2),
+        ("status --store mysql://me:hunter2@127.0.0.1:{port}", 2),
+        ("status --store postgres://me:hunter2@127.0.0.1:{port}", 5),
+        ("status --store postgres://me:hunter2?x@127.0.0.1:{port}", 2),
         ("status redis://:hunter2@127.0.0.1:{port}", 2),
         ("status 'redis://127.0.0.1:{port}?password=hunter2'", 2),
         ("redeliver k --to x --header 'Bearer hunter2'", 2),

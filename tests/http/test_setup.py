@@ -66,7 +66,7 @@ def test_senseless_policy_names_its_option(option):
 @pytest.mark.parametrize(
     "option",
     [
-        {"store": "postgres://user:SECRET@db"},
+        {"store": "mysql://user:SECRET@db"},
         {"store": None},
         {"caller": "X-Tenant"},
         {"policy": {"ttl": 1}},

@@ -70,8 +70,8 @@ def url_of(request, tmp_path):
             return request.getfixturevalue("guarded").urls[kind]
         if kind in ("cluster", "sentinels"):
             return request.getfixturevalue(kind).url
-        if kind == "redis":
-            return request.getfixturevalue("redis_url")
+        if kind in ("redis", "postgres", "pgbouncer"):
+            return request.getfixturevalue(f"{kind}_url")
         return {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/store.db"}[kind]
 
     return url_of

@@ -15,7 +15,7 @@ from idempotency.stores._backend import KEEP, Entry
 from tests.stores.tools import due_names, name, write
 from tests.support.asgi import eventually
 
-KINDS = ["memory", "sqlite", "redis", "cluster", "sentinels", "tls", "unix", "acl"]
+KINDS = ["memory", "sqlite", "redis", "cluster", "sentinels", "tls", "unix", "acl", "postgres", "pgbouncer"]
 CLIENTS = {
     "decoding": lambda url: Redis.from_url(url, decode_responses=True, protocol=2),
     "resp3": lambda url: Redis.from_url(url, decode_responses=True, protocol=3),

@@ -53,7 +53,7 @@ async def test_sentinel_url_gives_its_password_and_database_to_the_primary(senti
         "redis+cluster://:s3cret@127.0.0.1/1",
         "redis+cluster://:s3cret@127.0.0.1?no_such_option=1",
         "redis+sentinel://:s3cret@127.0.0.1",
-        "postgres://app:s3cret@127.0.0.1",
+        "mysql://app:s3cret@127.0.0.1",
         "app:s3cret@127.0.0.1",
         "unix://:s3cret@",
         "sqlite://s3cret.db",

@@ -9,10 +9,14 @@ from idempotency import Cases, IdempotencyMiddleware, Policy, open_store, operat
 from tests.support.asgi import client_for
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres_store"])
 async def deploy(request, tmp_path):
     """Deploys one service with the given encryption keys. All deployments share the records and `deploy.runs`."""
-    url = request.getfixturevalue("redis_url") if request.param == "redis" else f"sqlite:///{tmp_path}/store.db"
+    url = (
+        f"sqlite:///{tmp_path}/store.db"
+        if request.param == "sqlite"
+        else request.getfixturevalue(f"{request.param}_url")
+    )
     stores = []
 
     def deploy(*keys, **options):

@@ -1,0 +1,157 @@
+"""Connections to PostgreSQL, and the idle ones that a store keeps.
+
+psycopg opens each connection and converts the values, but statements go through its libpq wrapper. A cancelled cursor
+waits for the server to confirm, which a hung server never does, and a cursor ties its connection to one event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import time
+from typing import Any
+
+import psycopg
+from psycopg import errors, pq
+from psycopg.adapt import PyFormat, Transformer
+
+from idempotency.stores._postgres.urls import Address
+
+# The URL can change each of these.
+_DEFAULTS = {
+    "fallback_application_name": "idempotency",
+    # Without a limit, a host that never answers would keep us from trying the next host in the URL.
+    "connect_timeout": "10",
+    # Firewalls and load balancers forget a connection that is silent for a few minutes.
+    "keepalives_idle": "60",
+}
+_OIDS = {
+    name + suffix: oid
+    for name in ("text", "bytea", "bigint")
+    for suffix, oid in (("", psycopg.postgres.types[name].oid), ("[]", psycopg.postgres.types[name].array_oid))
+}
+
+Row = tuple[Any, ...]
+Parameter = tuple[str, Any]
+"""The name of a PostgreSQL type, and a value."""
+
+
+class Connection:
+    """It keeps no state in the server's session, so it works through a pooler in transaction mode."""
+
+    def __init__(self, driver: psycopg.AsyncConnection[Any]) -> None:
+        self.opened = time.monotonic()
+        self.schema = ""
+        """The schema that holds the table, once it has been found."""
+        self._driver = driver
+        self._libpq = driver.pgconn
+        self._values = Transformer(driver)
+        unreplicated: list[str] = []
+        self._unreplicated = unreplicated
+
+        def notice(report: errors.Diagnostic) -> None:
+            # A commit that is cancelled while it waits for a synchronous standby succeeds, with only this warning.
+            if report.source_function == "SyncRepWaitForLSN":
+                unreplicated.append("the write was committed, but no synchronous standby confirmed it")
+
+        driver.add_notice_handler(notice)
+
+    @classmethod
+    async def open(cls, address: Address) -> Connection:
+        conninfo = psycopg.conninfo.make_conninfo(**{**_DEFAULTS, **address.options, "client_encoding": "UTF8"})
+        return cls(await psycopg.AsyncConnection.connect(conninfo))
+
+    @property
+    def usable(self) -> bool:
+        return self._libpq.transaction_status == pq.TransactionStatus.IDLE
+
+    async def execute(self, statement: str, *parameters: Parameter) -> list[Row]:
+        """Run a statement in a transaction of its own, in one round trip, and return its rows.
+
+        With no parameters there may be several statements. They share the transaction, and the last gives the rows.
+        """
+        libpq, values = self._libpq, self._values
+        if parameters:
+            oids, count = [_OIDS[name] for name, _ in parameters], len(parameters)
+            values.set_dumper_types(oids, pq.Format.BINARY)
+            dumped = values.dump_sequence([value for _, value in parameters], [PyFormat.BINARY] * count)
+            libpq.send_query_params(statement.encode(), dumped, oids, [pq.Format.BINARY] * count, pq.Format.BINARY)
+        else:
+            libpq.send_query(statement.encode())
+        while libpq.flush():
+            await self._receive(or_until_writable=True)
+
+        results = []
+        while True:
+            while libpq.is_busy():
+                await self._receive()
+            if (result := libpq.get_result()) is None:
+                break
+            results.append(result)
+
+        for result in results:
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                raise errors.error_from_result(result)
+        if self._unreplicated:
+            raise errors.OperationalError(self._unreplicated.pop())
+        values.set_pgresult(results[-1])
+        rows = values.load_rows(0, results[-1].ntuples, tuple)
+        values.set_pgresult(None)
+        return rows
+
+    async def cancel(self, timeout: float) -> None:
+        """Ask the server to stop the running statement, which would otherwise keep one of its connections."""
+        with contextlib.suppress(psycopg.Error):
+            await self._driver.cancel_safe(timeout=timeout)
+
+    def close(self) -> None:
+        self._libpq.finish()
+
+    async def _receive(self, or_until_writable: bool = False) -> None:
+        loop, socket = asyncio.get_running_loop(), self._libpq.socket
+        ready = loop.create_future()
+
+        def wake() -> None:
+            if not ready.done():
+                ready.set_result(None)
+
+        loop.add_reader(socket, wake)
+        if or_until_writable:
+            loop.add_writer(socket, wake)
+        try:
+            await ready
+        finally:
+            loop.remove_reader(socket)
+            if or_until_writable:
+                loop.remove_writer(socket)
+        self._libpq.consume_input()
+
+
+class IdleConnections:
+    """Shared by all the event loops and threads of a process, since an idle connection belongs to none of them."""
+
+    def __init__(self) -> None:
+        # A forked child must neither use nor close its parent's connections.
+        self._by_process: dict[int, list[Connection]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_process.get(os.getpid()))
+
+    def put(self, connection: Connection) -> None:
+        self._by_process.setdefault(os.getpid(), []).append(connection)
+
+    def take(self) -> Connection | None:
+        try:
+            return self._by_process[os.getpid()].pop()
+        except LookupError:
+            return None
+
+    def close(self) -> None:
+        while connection := self.take():
+            connection.close()
+
+
+def describe(error: psycopg.Error) -> str:
+    """The error on one line. The server's DETAIL is left out, because it can quote a row."""
+    return f"PostgreSQL: {' '.join((error.diag.message_primary or str(error)).split())}"
