@@ -2,11 +2,16 @@ import asyncio
 import json
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from idempotency._cli.group import cli
+from tests.support.versions import release_of
+
+# Since 8.2, click's result has `stdout`, `stderr` and the two together as `output`. Before that, one had to choose.
+KEEPS_STREAMS_APART = release_of("click") >= (8, 2)
 
 
 @pytest.fixture(params=["sqlite", "redis", "postgres_store"])
@@ -25,9 +30,15 @@ def invoke(monkeypatch):
     )
 
     async def invoke(line, exits=0, **env):
+        runner = CliRunner() if KEEPS_STREAMS_APART else CliRunner(mix_stderr=False)
         result = await asyncio.to_thread(
-            CliRunner().invoke, cli, shlex.split(line), env=clean | env, catch_exceptions=False, color=True
+            runner.invoke, cli, shlex.split(line), env=clean | env, catch_exceptions=False, color=True
         )
+        if not KEEPS_STREAMS_APART:
+            both = result.stdout + result.stderr
+            result = SimpleNamespace(
+                exit_code=result.exit_code, stdout=result.stdout, stderr=result.stderr, output=both
+            )
         assert result.exit_code == exits, result.output
         if "--json" in line:
             result.objects = [json.loads(each) for each in result.stdout.splitlines()]

@@ -5,8 +5,11 @@ import pytest
 from fastapi.testclient import TestClient
 from openapi_spec_validator import validate
 
-from tests.support.docs import run_examples
+from tests.support.docs import examples, run_examples
+from tests.support.versions import release_of
 
+PAGE = "docs/fastapi.md"
+HAS_FUNCTION_SCOPE = release_of("fastapi") >= (0, 121)
 HEADERS = {"Idempotency-Key": "k", "Authorization": "Bearer token-1"}
 PAYMENT = {"amount": 5}
 
@@ -14,7 +17,8 @@ PAYMENT = {"amount": 5}
 @pytest.fixture
 def page(redis_url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return run_examples("docs/fastapi.md", store=redis_url)
+    headings = [heading for heading, _ in examples(PAGE) if heading != "Commits" or HAS_FUNCTION_SCOPE]
+    return run_examples(PAGE, *headings, store=redis_url)
 
 
 @pytest.fixture
@@ -33,10 +37,12 @@ def test_tenants(page, client):
     assert [charge["tenant"] for charge in page.charges] == ["acme", "globex"]
 
 
-def test_commits(client):
-    assert [client.post("/orders", json=PAYMENT).json() for _ in range(2)] == [{"id": 1}] * 2
-    with contextlib.closing(sqlite3.connect("shop.db")) as database:
-        assert database.execute("SELECT * FROM orders").fetchall() == [(5,)]
+if HAS_FUNCTION_SCOPE:
+
+    def test_commits(client):
+        assert [client.post("/orders", json=PAYMENT).json() for _ in range(2)] == [{"id": 1}] * 2
+        with contextlib.closing(sqlite3.connect("shop.db")) as database:
+            assert database.execute("SELECT * FROM orders").fetchall() == [(5,)]
 
 
 def test_background_tasks(page, client):
