@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from idempotency._core.errors import missing_extra
@@ -73,9 +74,19 @@ class Idempotent(Claimant):
         if exchange.plan.claimant is self and not exchange.claimed:
             await exchange.claim(caller)
         if exchange.answer is not None:
-            # This only stops the handler. The middleware drops what the app makes of it, and sends the answer.
-            raise HTTPException(exchange.answer.status_code, "Answered by IdempotencyMiddleware")
+            if handlers := scope.get("starlette.exception_handlers"):
+                # The app's own handler for HTTPException, and Sentry's wrapper around it, would report an error.
+                handlers[0].setdefault(_Answered, _unwind)
+            raise _Answered(exchange.answer.status_code, "Answered by IdempotencyMiddleware")
         return exchange.operation
+
+
+class _Answered(HTTPException):
+    """It only stops the handler. The middleware drops what the app makes of it, and sends its own answer."""
+
+
+async def _unwind(connection: HTTPConnection, answered: _Answered) -> Response:
+    return Response(status_code=answered.status_code)
 
 
 def extend_openapi(app: ASGIApp) -> None:

@@ -168,7 +168,8 @@ def _refusals(plan: Plan, settings: Settings) -> dict[str, list[str]]:
     by_status: dict[str, list[str]] = {}
     for code, problem in settings.problems.items():
         if possible.get(code, True):
-            by_status.setdefault(str(problem.status), []).append(code)
+            status = (code == "in_flight" and plan.policy.in_flight_status) or problem.status
+            by_status.setdefault(str(status), []).append(code)
     return dict(sorted(by_status.items()))
 
 
