@@ -14,6 +14,7 @@ from starlette.routing import Host, Match, Mount, Router, WebSocketRoute
 from starlette.types import Scope
 
 from idempotency._core.policy import Policy
+from idempotency._http.routing.body_limits import limits_in, limits_of_route
 from idempotency._http.routing.frameworks import UNKNOWN, Framework, recognise
 from idempotency._http.routing.paths import PathIndex, below, plain
 
@@ -52,16 +53,21 @@ def router_of(app: Any) -> Router | None:
     return innermost if isinstance(innermost, Router) else None
 
 
-def framework_of(app: Any, prefix: str = "") -> Framework:
-    """How this app, or the one that it wraps, reads a path. `prefix` is the template under which it is mounted."""
+def framework_of(app: Any, prefix: str = "", body_limits: tuple[int, ...] | None = None) -> Framework:
+    """How this app, or the one that it wraps, reads a path.
+
+    For a mounted app, `prefix` is the mount's template, and `body_limits` are those on the way to the app's router.
+    """
     found = list(layers(app))
     if router := router_of(app):
-        return AppRoutes(router, prefix, getattr(found[-1], "root_path", ""))
+        body_limits = limits_in(app) if body_limits is None else body_limits
+        return AppRoutes(router, prefix, getattr(found[-1], "root_path", ""), body_limits)
     return recognise(found) or Framework()
 
 
 class AppRoute:
-    def __init__(self, route: Any, prefix: str) -> None:
+    def __init__(self, route: Any, prefix: str, body_limits: tuple[int, ...]) -> None:
+        self.body_limits = body_limits + limits_of_route(route)
         original = getattr(route, "original_route", route)
         # An included mount is served by a prefixed copy, which older FastAPI releases don't look through to.
         self._route = route = getattr(route, "starlette_route", None) or route
@@ -80,7 +86,7 @@ class AppRoute:
         self.mounted: Framework | None = None
         if self.is_mount:
             *_, self.app = layers(mounted := getattr(route, "_base_app", None) or route.app)
-            self.mounted = framework_of(mounted, self.template)
+            self.mounted = framework_of(mounted, self.template, self.body_limits)
         self.inner = self.mounted if isinstance(self.mounted, AppRoutes) else None
         self.goes_by_path = self._plain and (self.inner is None or self.inner.goes_by_path)
 
@@ -101,13 +107,14 @@ class AppRoute:
 class AppRoutes(Framework):
     """`own_root` is the `root_path` of a FastAPI app, which takes the place of the server's."""
 
-    def __init__(self, router: Router, prefix: str = "", own_root: str = "") -> None:
+    def __init__(self, router: Router, prefix: str = "", own_root: str = "", body_limits: tuple[int, ...] = ()) -> None:
         self.router = router
+        self.body_limits = body_limits
         self._own_root = own_root
         self._count = len(router.routes)
         # Since 0.137, FastAPI keeps included routers nested, and has a function that lists their routes.
         flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-        self.direct = [AppRoute(route, prefix) for route in flatten(router.routes) if _serves_http(route)]
+        self.direct = [AppRoute(route, prefix, body_limits) for route in flatten(router.routes) if _serves_http(route)]
         self._index: PathIndex[AppRoute] = PathIndex()
         for route in self.direct:
             self._index.add(route.path + "/{rest:path}" if route.is_mount or not route.path else route.path, route)

@@ -34,6 +34,8 @@ class Plan(Struct, frozen=True):
     # The id of a key from `Policy.key` includes the path. These are the paths under which this request's operation may
     # be recorded, and a new one is recorded under the first. Empty means only the path that was sent.
     paths: tuple[str, ...] = ()
+    # The values of Starlette's `max_body_size` on the way to the route, outermost first. The last one holds.
+    body_limits: tuple[int, ...] = ()
 
 
 class Rules:
@@ -132,7 +134,9 @@ class Rules:
         with_caller = list(filter(has_caller, claimants))
         chosen = with_caller[-1] if with_caller else next(iter(claimants), None)
         template = route.template if route and not (route.is_mount and pattern) else pattern and pattern.path
-        return Plan(policy, f"{method} {template}" if template else "", chosen, guessed=guess is not None)
+        name = f"{method} {template}" if template else ""
+        reached = route or self.app_routes
+        return Plan(policy, name, chosen, guess is not None, body_limits=reached.body_limits if reached else ())
 
     def _paths(
         self, scope: Scope, guess: Pattern | None, route: AppRoute | None, claimants: Sequence[Claimant]
