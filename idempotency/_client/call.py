@@ -69,13 +69,15 @@ class Call:
     def schedule(self) -> dict[str, Any]:
         """Arguments for tenacity. When the tries run out, the last response or exception is the result."""
         settings = self._settings
-        backoff = tenacity.wait_random_exponential(settings.backoff, min=settings.backoff / 2, max=MAX_BACKOFF)
+        # The shortest wait is applied below, because tenacity 8 ignores the `min` of a random wait.
+        shortest = min(settings.backoff / 2, MAX_BACKOFF)
+        jitter = tenacity.wait_random_exponential(settings.backoff, max=MAX_BACKOFF)
         # A try that starts just before the deadline would be cut off, and turn a clean failure into doubt.
         last_start = self._ends - min(1, settings.deadline / 10) - time.monotonic()
         return {
             "retry": lambda state: self._resend and self._repeatable,
             # Jitter comes on top of Retry-After, or all the clients that were told the same time would return at once.
-            "wait": lambda state: self._retry_after + backoff(state),
+            "wait": lambda state: self._retry_after + max(shortest, jitter(state)),
             "stop": tenacity.stop_after_attempt(settings.max_tries) | tenacity.stop_before_delay(last_start),
             "retry_error_callback": lambda state: state.outcome.result(),
         }
