@@ -5,7 +5,7 @@ import contextlib
 import getpass
 import re
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
@@ -14,18 +14,19 @@ import msgspec
 from idempotency._cases import redelivery
 from idempotency._cases.case import OPEN, Case, Change, Group, Status, describe, describe_unreadable, summary
 from idempotency._core import transitions
-from idempotency._core.errors import ConflictError, NotFoundError, StoreError, UnreadableError
+from idempotency._core.errors import ConflictError, ContendedError, NotFoundError, StoreError, UnreadableError
 from idempotency._core.identity import operation_id
 from idempotency._core.policy import seconds, whole_number
 from idempotency._core.record import Record, StoredResponse
 from idempotency._core.verdicts import Reconcile
 from idempotency._engine import responses
-from idempotency._engine.engine import Engine, new_owner
-from idempotency._engine.lease import ROUNDS
-from idempotency._engine.operation import reconcile, settlement
-from idempotency._engine.records import from_entry, to_write
+from idempotency._engine.arrival import take
+from idempotency._engine.engine import Engine
+from idempotency._engine.ownership import new_owner
+from idempotency._engine.reconciling import reconcile, settlement
+from idempotency._engine.records import Seen, as_seen, from_entry, read, to_write, update
 from idempotency._engine.reporter import Reporter
-from idempotency.stores._backend import Entry
+from idempotency.stores._backend import Entry, Write
 from idempotency.stores._open import backend_of, existing, open_store
 from idempotency.stores._store import Store
 
@@ -152,19 +153,23 @@ class Cases:
         return await self._settle("discard", key, caller, _required("reason", reason), by, force, dry_run)
 
     async def reconcile(self, key: str | Case, function: Reconcile, *, caller: str | None = None) -> Change:
-        """Put a case in doubt to a reconcile function. `changed` says whether that settled the doubt."""
-        for _ in range(ROUNDS):
-            name, entry = await self._find(key, caller)
-            record = self._readable(name, entry)
-            if record.state == "running":
+        """Put a case in doubt to a reconcile function. `changed` says whether that settled the doubt.
+
+        An erased case is left for a person, because the function would find no notes.
+        """
+        name, entry = await self._find(key, caller)
+
+        def choose(seen: Seen | None) -> Record | None:
+            found = _present(name, seen)
+            if found.record.state == "running":
                 raise ConflictError("It is running under a live lease.")
-            if record.state not in ("unknown", "parked") or not record.doubt:
-                return Change(case=describe(name, record, entry.now), changed=False)
-            running = transitions.begin_check(record, new_owner(), entry.now)
-            if lease := await self._engine.take(name, running, record, entry):
-                changed = await reconcile(lease, function, self._engine.reporter, for_retry=False)
-                return Change(case=await self.get(name), changed=changed)
-        raise ConflictError("It keeps changing. Try again.")
+            may_check = transitions.may_check(found.record)
+            return transitions.begin_check(found.record, new_owner(), found.now) if may_check else None
+
+        with _as_conflicts():
+            run = await take(self._engine.keeper(), name, choose, as_seen(self._store, name, entry))
+        changed = run is not None and await reconcile(run, function, for_retry=False) == "settled"
+        return Change(case=await self.get(name), changed=changed)
 
     async def redeliver(
         self,
@@ -257,19 +262,21 @@ class Cases:
         self, name: str, change: Callable[[Record, int], Record | None], dry_run: bool = False
     ) -> tuple[Record, int, bool]:
         """The record after `change`, the time, and whether anything was written."""
-        for _ in range(ROUNDS):
-            entry = await self._store.get(name)
-            if entry is None:
-                raise NotFoundError(f"Operation {name} is gone: it expired, or its attempt was rejected.")
-            old = self._readable(name, entry)
-            new = change(old, entry.now)
-            if new is None:
-                return old, entry.now, False
-            same_life = new.state == old.state and new.state != "running"
-            write = to_write(self._store, name, new, entry.now, keep_ttl=same_life)
-            if dry_run or await self._store.replace(name, entry.version, write) is not None:
-                return new, entry.now, True
-        raise ConflictError("It keeps changing. Try again.")
+        after: tuple[Record, int, bool]
+
+        def decide(seen: Seen | None) -> Write | None:
+            nonlocal after
+            found = _present(name, seen)
+            old, now = found.record, found.now
+            new = change(old, now)
+            after = new or old, now, new is not None
+            if new is None or dry_run:
+                return None
+            return to_write(self._store, name, new, now, keep_ttl=new.state == old.state != "running")
+
+        with _as_conflicts():
+            await update(self._store, name, decide, await read(self._store, name))
+        return after
 
     async def _find(self, key: str | Case, caller: str | None, route: str | None = None) -> tuple[str, Entry]:
         text = key.id if isinstance(key, Case) else key
@@ -319,11 +326,21 @@ class Cases:
         except UnreadableError as error:
             return describe_unreadable(name, str(error), entry.written, entry.now)
 
-    def _readable(self, name: str, entry: Entry) -> Record:
-        try:
-            return from_entry(self._store, name, entry)
-        except UnreadableError as error:
-            raise ConflictError(f"Its record can't be read: {error}.") from None
+
+def _present(name: str, seen: Seen | None) -> Seen:
+    if seen is None:
+        raise NotFoundError(f"Operation {name} is gone: it expired, or its attempt was rejected.")
+    return seen
+
+
+@contextlib.contextmanager
+def _as_conflicts() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        raise ConflictError(f"Its record can't be read: {error}.") from None
+    except ContendedError:
+        raise ConflictError("It keeps changing. Try again.") from None
 
 
 def _erased(record: Record, now: int) -> Record | None:

@@ -27,7 +27,8 @@ from idempotency._cli.options import (
 )
 from idempotency._cli.output import Exit, complain, counted, emit, say
 from idempotency._core.verdicts import Done, NotDone, Reconcile, StillUnknown
-from idempotency._engine.operation import Operation, ask
+from idempotency._engine.operation import Operation
+from idempotency._engine.reconciling import ask
 
 _dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 _reason = click.option("--reason", type=words, metavar="TEXT", required=True, help="Why. It is kept with the record.")
@@ -112,7 +113,7 @@ async def reconcile(shared: Shared, function: str, key: str | None, dry_run: boo
     @functools.wraps(check)
     async def watched(operation: Operation) -> Done | NotDone | StillUnknown:
         asked.add(operation.id)
-        answer = await ask(check, operation)
+        answer: Done | NotDone | StillUnknown = await ask(check, operation)
         if isinstance(answer, Done | NotDone | StillUnknown):
             answered.add(operation.id)
         return answer

@@ -6,6 +6,10 @@ class NotSentError(StoreError):
     """The command never left this process, so it certainly changed nothing."""
 
 
+class ContendedError(StoreError):
+    """Other writers kept getting to the record first."""
+
+
 class UnreadableError(Exception):
     """A record is damaged, in a newer format, or encrypted with a key that we lack."""
 

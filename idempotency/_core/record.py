@@ -52,12 +52,13 @@ class KeptRequest(Struct, array_like=True, frozen=True, gc=False):
         return sorted(name for name in self.withheld if name.startswith("?"))
 
 
-class Attempt(Struct, array_like=True, frozen=True, gc=False):
+class Attempt(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     started: int
     ended: int
     outcome: Outcome
     cause: str
     trace_id: str
+    where: str = ""
 
 
 class Settlement(Struct, array_like=True, frozen=True, gc=False):

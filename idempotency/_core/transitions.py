@@ -23,6 +23,8 @@ from idempotency._core.record import Attempt, Outcome, Record, Settlement, Store
 
 LAPSED = "lease lapsed"
 HISTORY = 20
+# The states that stay until somebody or something settles them.
+CASES = ("unknown", "parked")
 
 Decision = Literal[
     "run",
@@ -46,6 +48,7 @@ class Ending(Struct, frozen=True, gc=False):
     cause: str = ""
     response: StoredResponse | None = None
     bare_conflict: bool = False
+    where: str = ""
 
 
 def observe(record: Record, written: int, now: int) -> Record:
@@ -88,25 +91,41 @@ def lifetime(record: Record, now: int) -> tuple[int | None, int | None]:
 # A request arrives. `claim` is the running record that it would have created.
 
 
-def arrive(record: Record, claim: Record, now: int, *, can_check: bool) -> tuple[Decision, Record | None]:
-    """What to do with a request whose key has a record, and what to write first, if anything."""
+def replays(record: Record, claim: Record) -> bool:
+    """Whether the request gets the stored response. Most retries do, and need no more of the rules than this."""
+    return (
+        record.state in ("done", "declined")
+        and record.response is not None
+        and record.response.body is not None
+        and not claim.ticket
+        and _mismatch(record, claim) is None
+    )
+
+
+def _mismatch(record: Record, claim: Record) -> Decision | None:
     if record.fingerprint:  # Empty only where an unreadable record was discarded.
         if record.credentials != claim.credentials:
-            return "credential_mismatch", None
+            return "credential_mismatch"
         if record.fingerprint != claim.fingerprint:
-            return "payload_mismatch", None
+            return "payload_mismatch"
+    return None
+
+
+def arrive(record: Record, claim: Record, now: int, *, can_check: bool) -> tuple[Decision, Record | None]:
+    """What to do with a request whose key has a record, and what to write first, if anything."""
+    if mismatch := _mismatch(record, claim):
+        return mismatch, None
 
     match record.state:
         case "done" | "declined":
-            whole = record.response is not None and record.response.body is not None
-            return "replay" if whole else "response_unavailable", None
+            return "replay" if replays(record, claim) else "response_unavailable", None
         case "running":
             return "in_flight", None
         case "discarded":
             return "discarded", None
         case "parked":
             return "parked", turned_away(record)
-        case "unknown" if can_check:
+        case "unknown" if can_check and may_check(record):
             return "check", begin_check(replace(record, terms=claim.terms), claim.owner, now)
         case "unknown" if not claim.terms.rerun:
             return "outcome_unknown", turned_away(record)
@@ -136,8 +155,13 @@ def holds_ticket(record: Record, ticket: bytes) -> bool:
     return bool(ticket) and record.ticket == ticket and record.state in ("parked", "failed") and not record.doubt
 
 
-def turned_away(record: Record) -> Record:
-    return replace(record, turned_away=record.turned_away + 1)
+def turned_away(record: Record, retries: int = 1) -> Record:
+    return replace(record, turned_away=record.turned_away + retries)
+
+
+def may_check(record: Record) -> bool:
+    """Whether a reconcile function may judge the case. Erasure takes away the notes that it would go by."""
+    return record.state in CASES and record.doubt and not record.erased
 
 
 def begin_check(record: Record, owner: bytes, now: int) -> Record:
@@ -171,7 +195,7 @@ def reported(running: Record, ending: Ending) -> Outcome:
 def end(running: Record, before: Record | None, ending: Ending, now: int) -> Record | None:
     """The record after an attempt. None means that there is none."""
     if ending.outcome == "rejected":
-        return before and replace(before, ticket=b"")
+        return undone(before)
 
     outcome = reported(running, ending)
     if outcome == "done" or outcome == "declined":
@@ -192,13 +216,18 @@ def end(running: Record, before: Record | None, ending: Ending, now: int) -> Rec
             terms=running.terms,
         )
 
-    record = _with_attempt(running, ending.outcome, ending.cause, now)
+    record = _with_attempt(running, ending.outcome, ending.cause, now, ending.where)
     if ending.outcome == "unknown" and ending.response is not None:
         record = replace(record, response=ending.response)
     spent = record.count >= record.terms.max_attempts
     if outcome == "failed":
         return _opened(record, "parked", now) if spent else replace(record, state="failed", opened=0)
     return _opened(record, "parked" if spent and record.terms.rerun else "unknown", now)
+
+
+def undone(before: Record | None) -> Record | None:
+    """The record after an attempt that did nothing at all."""
+    return before and replace(before, ticket=b"")
 
 
 def end_check(running: Record, before: Record, verdict: Settlement | None, response: StoredResponse | None) -> Record:
@@ -221,8 +250,8 @@ def merge(record: Record, current: Record) -> Record:
     return erase(record) if current.erased else record
 
 
-def _with_attempt(record: Record, outcome: Outcome, cause: str, now: int) -> Record:
-    attempts = (*record.attempts, Attempt(record.started, now, outcome, cause, record.trace_id))
+def _with_attempt(record: Record, outcome: Outcome, cause: str, now: int, where: str = "") -> Record:
+    attempts = (*record.attempts, Attempt(record.started, now, outcome, cause, record.trace_id, where))
     if len(attempts) > HISTORY:  # The first attempt says how the trouble began.
         attempts = (attempts[0], *attempts[1 - HISTORY :])
     return replace(record, attempts=attempts, doubt=record.doubt or outcome == "unknown")

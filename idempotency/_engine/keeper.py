@@ -1,33 +1,29 @@
-"""What goes on between requests, on one event loop: renewals, and writes that wait for the store to come back."""
-
-from __future__ import annotations
+"""What goes on between requests, for one store on one event loop."""
 
 import asyncio
-import contextvars
-import math
 from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from idempotency._engine.lease import Lease
+from idempotency._engine.backlog import Backlog
+from idempotency._engine.leases import Leases
+from idempotency._engine.reporter import Reporter
+from idempotency._engine.sharing import SharedReads
+from idempotency._engine.waiting import Waiting
+from idempotency.stores._backend import Backend
 
 
 class Keeper:
-    def __init__(self) -> None:
+    def __init__(self, store: Backend, reporter: Reporter) -> None:
+        self.store = store
+        self.reporter = reporter
         self.loop = asyncio.get_running_loop()
-        self.held: set[Lease] = set()
-        # By owner. A retry that meets one of these saves it first, and so needn't be told "in flight".
-        self.unsaved: dict[bytes, Lease] = {}
+        self.leases = Leases(reporter, self.spawn)
+        self.backlog = Backlog()
+        self.waiting = Waiting(store, self.spawn)
+        self.reads = SharedReads()
         # For work in a thread that holds the GIL. Several such threads at once would starve the event loop.
         self.gil_turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._timer: asyncio.TimerHandle | None = None
-        self._wake_at = math.inf
-
-    def hold(self, lease: Lease) -> None:
-        self.held.add(lease)
-        if lease.renew_at < self._wake_at:
-            self._wake(lease.renew_at)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = self.loop.create_task(work)
@@ -35,28 +31,10 @@ class Keeper:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def close(self, patience: float) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        if self.unsaved:
-            await asyncio.wait([self.spawn(lease.flush()) for lease in self.unsaved.values()], timeout=patience)
+    async def close(self, grace: float) -> None:
+        await self.backlog.close(grace, self.store.timeout)
+        self.leases.close()
+        self.reporter.summarise()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def _wake(self, when: float) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._wake_at = when
-        # The timer serves every request, so it must not carry the context of the one that set it.
-        self._timer = self.loop.call_at(when, self._renew_what_is_due, context=contextvars.Context())
-
-    def _renew_what_is_due(self) -> None:
-        # One timer for all leases: most handlers end long before it fires, and then cost it nothing.
-        self._timer, self._wake_at = None, math.inf
-        soon = self.loop.time() + 0.01
-        for lease in [lease for lease in self.held if lease.renew_at <= soon]:
-            self.held.remove(lease)
-            self.spawn(lease.renew())
-        if self.held:
-            self._wake(min(lease.renew_at for lease in self.held))

@@ -1,9 +1,11 @@
 """Events for hooks, and the log lines that need no set-up."""
 
 import asyncio
+import contextlib
 import inspect
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +24,10 @@ _WARNINGS = {
     "conflict": "was taken over or settled while an attempt still ran (%s). It may have taken effect twice",
 }
 
+# One bug can open thousands of cases. Past this many lines of one kind in a window, the log only counts them.
+_LINES = 20
+_WINDOW = 60
+
 
 class Reporter:
     def __init__(self, hooks: Sequence[Hook] = ()) -> None:
@@ -29,6 +35,9 @@ class Reporter:
         self._running: set[asyncio.Future[Any]] = set()
         self._said: set[str] = set()
         self._quiet_until = 0.0
+        self._lines: Counter[str] = Counter()
+        self._last_left_out: dict[str, str] = {}
+        self._window_ends = 0.0
 
     def emit(self, kind: Kind, **fields: Any) -> None:
         event = Event(kind=kind, **fields)
@@ -39,12 +48,14 @@ class Reporter:
                     self._running.add(task)
                     task.add_done_callback(self._hook_ended)
             except Exception:
-                logger.exception("An on_event hook failed")
+                self.error("An on_event hook failed", exc_info=True)
 
     def case(self, kind: Kind, name: str, record: Record, cause: str) -> None:
         if kind in _WARNINGS:
             message = f"Operation %s (key %r, %r) {_WARNINGS[kind]}."
-            logger.warning(message, name, record.key, f"{record.method} {record.path}", cause)
+            # Every conflict is logged, because nothing else records it.
+            log = logger.warning if kind == "conflict" else self.warn
+            log(message, name, record.key, f"{record.method} {record.path}", cause)
         self.emit(
             kind,
             outcome=transitions.outcome_of(record),
@@ -66,6 +77,36 @@ class Reporter:
             logger.error("The idempotency store failed: %s", error)
         self.emit("store_error", operation=name, cause=str(error))
 
+    def warn(self, message: str, *arguments: object) -> None:
+        """Log a warning that may come very often."""
+        if self._has_room(message, arguments):
+            logger.warning(message, *arguments)
+
+    def error(self, message: str, *arguments: object, exc_info: BaseException | bool | None = None) -> None:
+        """Log an error that may come very often."""
+        if self._has_room(message, arguments):
+            logger.error(message, *arguments, exc_info=exc_info)
+
+    def summarise(self) -> None:
+        """Log how many lines were left out, and begin a new window."""
+        left_out, self._last_left_out = self._last_left_out, {}
+        lines, self._lines = self._lines, Counter()
+        self._window_ends = time.monotonic() + _WINDOW
+        for message, last in left_out.items():
+            logger.warning("%d more lines like this one were left out: %s", lines[message] - _LINES, last)
+
+    def _has_room(self, message: str, arguments: tuple[object, ...]) -> bool:
+        if time.monotonic() >= self._window_ends:
+            self.summarise()
+        self._lines[message] += 1
+        if self._lines[message] <= _LINES:
+            return True
+        if not self._last_left_out:
+            with contextlib.suppress(RuntimeError):  # Without an event loop, the next line brings the summary.
+                asyncio.get_running_loop().call_later(self._window_ends - time.monotonic(), self.summarise)
+        self._last_left_out[message] = message % arguments
+        return False
+
     def once(self, message: str, *arguments: object) -> None:
         if message not in self._said:
             self._said.add(message)
@@ -74,7 +115,7 @@ class Reporter:
     def _hook_ended(self, task: asyncio.Future[Any]) -> None:
         self._running.discard(task)
         if not task.cancelled() and task.exception():
-            logger.error("An on_event hook failed", exc_info=task.exception())
+            self.error("An on_event hook failed", exc_info=task.exception())
 
 
 def cause_of(record: Record) -> str:

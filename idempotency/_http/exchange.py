@@ -1,11 +1,8 @@
 """One protected request, from its headers to its last byte. The middleware and the dependency both drive it."""
 
-import asyncio
-from time import perf_counter
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
@@ -14,13 +11,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from idempotency._core import transitions
 from idempotency._core.errors import StoreError, UnreadableError
 from idempotency._core.events import Kind
-from idempotency._core.policy import milliseconds
 from idempotency._core.record import Record
 from idempotency._core.transitions import Ending
-from idempotency._engine.engine import Answer, new_owner
-from idempotency._engine.lease import Lease
-from idempotency._engine.operation import Operation, reconcile
-from idempotency._engine.reporter import logger
+from idempotency._engine.claim import Claim, Denied, Replayed
+from idempotency._engine.operation import Operation
+from idempotency._engine.run import Run
 from idempotency._http import tracing
 from idempotency._http.request.body import Body
 from idempotency._http.request.headers import RequestHeaders
@@ -50,11 +45,8 @@ class Exchange(Struct, eq=False):
     # Once the claim is made, either the handler runs under `_capture`, or `answer` is sent in its place.
     answer: Response | Replay | None = None
     _capture: Capture | None = None
-    _lease: Lease | None = None
-    _unprotected: bool = False
-    _name: str | None = None
-    _claim: Record | None = None
-    _store_seconds: float | None = None
+    _run: Run | None = None
+    _claim: Claim | None = None
     _position: int | None = 0
 
     @staticmethod
@@ -65,7 +57,11 @@ class Exchange(Struct, eq=False):
 
     @property
     def operation(self) -> Operation | None:
-        return Operation(self._lease) if self._lease else None
+        return Operation(self._run) if self._run else None
+
+    @property
+    def _name(self) -> str | None:
+        return self._claim.name if self._claim else None
 
     @property
     def claimed(self) -> bool:
@@ -94,84 +90,43 @@ class Exchange(Struct, eq=False):
                     return self._reject_as(error)
             caller = None if caller is NO_CALLER else caller_name(caller)
             trace_id = tracing.trace_id(self._span, self._headers.found.get(b"traceparent"))
-            name, claim = self._name, self._claim = await identify(
-                settings, self.plan, self._scope, self._headers, self._body, caller, trace_id
-            )
-            began = perf_counter()
-            try:
-                if claim.ticket:
-                    answer = await settings.engine.claim_with_ticket(name, claim)
-                else:
-                    can_check = callable(self.plan.policy.on_unknown)
-                    answer = await settings.engine.claim(name, claim, can_check, settings.run_unprotected)
-            finally:
-                self._store_seconds = perf_counter() - began
-            if answer.decision in ("check", "in_flight"):
-                answer = await self._claim_again(name, claim, answer)
+            name, record = await identify(settings, self.plan, self._scope, self._headers, self._body, caller, trace_id)
+            wish = self._claim = Claim(name, record, self.plan.policy, settings.run_unprotected, self._receive)
+            answer = await settings.engine.begin(wish)
         except Refusal as refusal:
             return self._refuse(refusal.code, detail=refusal.detail)
         except StoreError as error:
             settings.reporter.store_error(self._name or "", error)
             return self._refuse("store_unavailable")
         except UnreadableError as error:
-            logger.error("The record of operation %s can't be read: %s.", self._name, error)
+            settings.reporter.error("The record of operation %s can't be read: %s.", self._name, error)
             return self._refuse("record_unreadable")
         self._follow(answer)
 
-    def _follow(self, answer: Answer) -> None:
-        if answer.decision == "run":
-            assert answer.lease is not None
-            self._lease, self._unprotected = answer.lease, answer.unprotected
-            self._capture = Capture(self._scope, self._send, answer.lease, self.plan.policy, answer.unprotected)
-        elif answer.decision == "replay":
+    def _follow(self, answer: Run | Replayed | Denied) -> None:
+        if isinstance(answer, Run):
+            self._run = answer
+            self._capture = Capture(self._scope, self._send, answer, self.plan.policy)
+        elif isinstance(answer, Replayed):
             response, outcome = answer.record.response, answer.record.state
             assert response is not None
             self.answer = Replay(response.status, response, outcome, self._headers.found.get(b"accept-encoding", b""))
             self._report("replayed", outcome, response.status)
         else:
-            self._refuse_for(answer.decision, answer.record)
+            self._refuse_for(answer.code, answer.record)
 
     async def abandon(self) -> None:
         """Give the claim back, because the handler will not be reached."""
-        if self._lease is not None:
-            lease, self._lease, self._capture = self._lease, None, None
-            lease.end(Ending("rejected"))
-            await lease.save()
+        if self._run is not None:
+            run, self._run, self._capture = self._run, None, None
+            run.end(Ending("rejected"))
+            await run.save()
 
     async def _load(self) -> None:
         try:
             await self._body.load()
         except Refusal as refusal:
             self._refuse(refusal.code, detail=refusal.detail)
-
-    async def _claim_again(self, name: str, claim: Record, answer: Answer) -> Answer:
-        """After asking the reconcile function, or waiting for the original."""
-        engine, policy = self.settings.engine, self.plan.policy
-        can_check = callable(policy.on_unknown)
-        deadline = perf_counter() + milliseconds(policy.wait) / 1000
-        while True:
-            if answer.decision == "check":
-                assert answer.lease is not None and callable(policy.on_unknown)
-                settled = await reconcile(answer.lease, policy.on_unknown, engine.reporter, for_retry=True)
-                if not settled and not answer.lease.lost:
-                    return Answer("outcome_unknown", answer.record)
-                can_check = False
-                claim = replace(claim, owner=new_owner())
-            elif answer.decision == "in_flight" and perf_counter() < deadline:
-                await self._wait(name, deadline - perf_counter())
-            else:
-                return answer
-            answer = await engine.claim(name, claim, can_check)
-
-    async def _wait(self, name: str, seconds: float) -> None:
-        departure = asyncio.ensure_future(self._receive())
-        try:
-            with self.settings.waiting.until_it_ends(name) as ended:
-                await asyncio.wait([ended, departure], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-            if departure.done():
-                raise Refusal("in_flight")
-        finally:
-            departure.cancel()
 
     async def _call(self, app: ASGIApp) -> None:
         scope = self._scope
@@ -192,8 +147,9 @@ class Exchange(Struct, eq=False):
                 raise
         finally:
             if (capture := self._capture) is not None:
-                self._store_seconds = (self._store_seconds or 0) + capture.store_seconds
-                kind: Kind = "unprotected" if self._unprotected else "ran"
+                assert self._run is not None and self._claim is not None
+                self._claim.store_seconds = (self._claim.store_seconds or 0) + capture.store_seconds
+                kind: Kind = "unprotected" if self._run.unprotected else "ran"
                 self._report(kind, capture.outcome, capture.status, cause=capture.cause)
 
     async def _app_receive(self) -> Message:
@@ -262,7 +218,7 @@ class Exchange(Struct, eq=False):
                 route=self.plan.route or None,
                 method=self._scope["method"],
                 operation=self._name,
-                key=self._claim and self._claim.key,
-                caller=self._claim and self._claim.caller,
-                store_seconds=self._store_seconds,
+                key=self._claim and self._claim.record.key,
+                caller=self._claim and self._claim.record.caller,
+                store_seconds=self._claim and self._claim.store_seconds,
             )

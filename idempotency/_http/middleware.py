@@ -10,7 +10,9 @@ from idempotency._cases import redelivery
 from idempotency._core import transitions
 from idempotency._core.errors import StoreError, UnreadableError
 from idempotency._core.policy import Policy
+from idempotency._engine.engine import SHUTDOWN_GRACE
 from idempotency._engine.operation import Operation
+from idempotency._engine.records import read
 from idempotency._engine.reporter import Hook
 from idempotency._http.exchange import Exchange
 from idempotency._http.openapi import describe
@@ -132,7 +134,7 @@ class IdempotencyMiddleware:
     def _closing(self, send: Send) -> Send:
         async def close_first(message: Message) -> None:
             if message["type"].startswith("lifespan.shutdown."):
-                await self._settings.engine.aclose()
+                await self._settings.engine.aclose(SHUTDOWN_GRACE)
                 await self._settings.engine.store.aclose()
             await send(message)
 
@@ -142,11 +144,12 @@ class IdempotencyMiddleware:
         """Tell an operator whether a redelivery would land here."""
         if ticket := redelivery.read_ticket(value):
             try:
-                record = await self._settings.engine.read(ticket[0])
+                seen = await read(self._settings.engine.store, ticket[0])
             except StoreError:
                 return self._problem("store_unavailable")
             except UnreadableError:
-                record = None
+                seen = None
+            record = seen and seen.record
             if record and transitions.holds_ticket(record, ticket[1]) and record.method in self._rules.methods:
                 return Response(status_code=204, headers={redelivery.HEADER: redelivery.READY})
         return self._problem("redelivery_refused")

@@ -7,7 +7,6 @@ from starlette.requests import Request
 
 from idempotency._engine.engine import Engine
 from idempotency._engine.reporter import Hook, Reporter
-from idempotency._engine.waiting import Waiting
 from idempotency._http.request.headers import Roles
 from idempotency._http.response.problems import PROBLEMS, Problem
 from idempotency._http.routing.rules import Rules
@@ -49,7 +48,6 @@ class Settings:
         self.run_unprotected = on_store_error == "run"
         self.reporter = Reporter(hooks)
         self.engine = Engine(backend_of(store), self.reporter)
-        self.waiting = Waiting(self.engine)
         statuses = {
             "in_flight": in_flight_status,
             "payload_mismatch": mismatch_status,

@@ -10,7 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from idempotency._core import transitions
-from idempotency._engine.lease import Lease
+from idempotency._engine.ownership import OwnedRecord
+from idempotency._engine.run import Run
 from tests.faults.history import History
 from tests.faults.model import Violation
 from tests.faults.simulation import Server, StillLoop
@@ -72,30 +73,23 @@ def doubt_is_not_sticky(patch):
 
 
 def credentials_are_ignored(patch):
-    original = transitions.arrive
-
-    def arrive(record, claim, *rest, **options):
-        return original(record, replace(claim, credentials=record.credentials), *rest, **options)
-
-    patch.setattr(transitions, "arrive", arrive)
+    original = transitions._mismatch
+    patch.setattr(
+        transitions, "_mismatch", lambda record, claim: original(record, replace(claim, credentials=record.credentials))
+    )
 
 
 def late_worker_overwrites(patch):
-    async def _look(self):
-        entry = await self._store.get(self.name)
-        self._version = entry and entry.version
-        return True
-
-    patch.setattr(Lease, "_look", _look)
+    patch.setattr(OwnedRecord, "is_ours", lambda self, seen: True)
 
 
 def result_is_not_retried(patch):
-    original = Lease.save_later
-    patch.setattr(Lease, "save_later", lambda self: self._harmless and original(self))
+    original = Run.save_later
+    patch.setattr(Run, "save_later", lambda self: self._may_have_acted() or original(self))
 
 
 def claim_is_not_withdrawn(patch):
-    patch.setattr(Lease, "withdraw", lambda self: None)
+    patch.setattr(Run, "withdraw", lambda self, replaced=None: None)
 
 
 def running_record_is_not_indexed(patch):

@@ -12,7 +12,7 @@ from idempotency._cases import redelivery
 from idempotency._core.identity import operation_id
 from idempotency._core.policy import terms_of
 from idempotency._core.record import Record
-from idempotency._engine.engine import new_owner
+from idempotency._engine.ownership import new_owner
 from idempotency._engine.reporter import logger
 from idempotency._http.request import fingerprint, kept
 from idempotency._http.request.body import INLINE, Body

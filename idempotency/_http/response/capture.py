@@ -16,14 +16,13 @@ from time import perf_counter
 from msgspec import Struct, field
 from starlette.types import Message, Receive, Scope, Send
 
-from idempotency._core import transitions
 from idempotency._core.errors import StoreError
 from idempotency._core.policy import Policy, terms_of
 from idempotency._core.record import OUTCOMES, Headers, Outcome, StoredResponse
 from idempotency._core.transitions import Ending
 from idempotency._engine import responses
-from idempotency._engine.lease import Lease
-from idempotency._engine.reporter import logger
+from idempotency._engine.blame import blame
+from idempotency._engine.run import Run
 from idempotency._http.response import outcomes
 
 # An exception takes some turns of the event loop to reach us, and on a busy loop they outlast any fixed time.
@@ -36,9 +35,8 @@ _NOTABLE = responses.NOT_STORED | {b"content-length"}
 class Capture(Struct, eq=False):
     _scope: Scope
     _send: Send
-    _lease: Lease
+    _run: Run
     _policy: Policy
-    _unprotected: bool
 
     status: int | None = None
     outcome: Outcome = "unknown"
@@ -108,9 +106,7 @@ class Capture(Struct, eq=False):
 
     async def raised(self, error: BaseException) -> None:
         cancelled = not isinstance(error, Exception)
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        cause = "cancelled" if isinstance(error, asyncio.CancelledError) else type(error).__name__[:100]
+        cause, where = blame(error)
 
         if self._timer is not None:
             self._timer.cancel()
@@ -125,21 +121,21 @@ class Capture(Struct, eq=False):
         if self._complete and self._explicit and self._own_outcome == "done":
             ending = Ending("done", self._status_cause(), response)
         elif self._complete and self._own_outcome == "done":
-            ending = Ending("unknown", cause, response)
-            logger.warning(
+            ending = Ending("unknown", cause, response, where=where)
+            self._run.keeper.reporter.warn(
                 "Operation %s raised %s after its response, so it is unknown: its commit may have failed. If what "
                 "follows the response can't undo it, set Idempotency-Set-Outcome: done on the response.",
-                self._lease.name,
+                self._run.name,
                 cause,
             )
         else:
-            ending = Ending("unknown", cause)
+            ending = Ending("unknown", cause, where=where)
 
         if cancelled:  # Every await would be cancelled again.
             if self._releasing is not None:
                 self._releasing.cancel()
             self._decide(ending)
-            self._lease.save_later()
+            self._run.save_later()
             return
         held, self._held = self._held, None
         await self._end(ending)
@@ -179,8 +175,8 @@ class Capture(Struct, eq=False):
         else:
             self._own_outcome = outcomes.by_status(status, sent, self._policy, self._scope)
         self.outcome = self._own_outcome
-        if self._lease.running.doubt:
-            self.outcome = transitions.reported(self._lease.running, self._ending())
+        if self._run.running.doubt:
+            self.outcome = self._run.reported(self._ending())
         self._start = {**message, "headers": sent}
 
     async def _completed_by(self, message: Message | None) -> None:
@@ -229,19 +225,19 @@ class Capture(Struct, eq=False):
 
     def _decide(self, ending: Ending) -> None:
         self._ended = True
-        self.outcome, self.cause = transitions.reported(self._lease.running, ending), ending.cause
-        self._lease.end(ending)
+        self.outcome, self.cause = self._run.reported(ending), ending.cause
+        self._run.end(ending)
 
     async def _end(self, ending: Ending) -> None:
         self._decide(ending)
-        if self._unprotected:  # The store has just failed us. Don't make the client wait for it again.
-            self._lease.save_later()
+        if self._run.unprotected:  # The store has just failed us. Don't make the client wait for it again.
+            self._run.save_later()
             return
         began = perf_counter()
         try:  # noqa: SIM105
-            await self._lease.save()
+            await self._run.save()
         except StoreError:
-            pass  # The client still gets its response, and the lease keeps trying.
+            pass  # The client still gets its response, and the run keeps trying.
         self.store_seconds += perf_counter() - began
 
     async def _forward(self, message: Message | None) -> None:
@@ -249,7 +245,7 @@ class Capture(Struct, eq=False):
             if self._start is not None:
                 start, self._start = self._start, None
                 start["headers"].append(_LABELS[self.outcome])
-                if self._unprotected:
+                if self._run.unprotected:
                     start["headers"].append((b"idempotency-unprotected", b"true"))
                 await self._send(start)
             if message is not None:

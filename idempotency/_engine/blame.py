@@ -1,0 +1,40 @@
+"""What a case says of an exception: its type and its place. Its message is left out, since it may quote a request."""
+
+import asyncio
+import sys
+import traceback
+from types import FrameType
+
+_FRAMEWORKS = frozenset(("blacksheep", "django", "falcon", "fastapi", "flask", "litestar", "quart", "starlette"))
+_NEVER_THE_APP = sys.stdlib_module_names | _FRAMEWORKS | {"idempotency", "anyio", "asgiref"}
+
+
+def blame(error: BaseException) -> tuple[str, str]:
+    """The cause, and the app's innermost module and function in the traceback, as `module:function`."""
+    frames = _frames(error)
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+        frames += _frames(error)
+    if isinstance(error, asyncio.CancelledError):
+        return "cancelled", ""
+    candidates = [frame for frame in frames if _package(frame) not in _NEVER_THE_APP]
+    own = [frame for frame in candidates if "-packages" not in frame.f_code.co_filename]
+    if candidates and not own:
+        # The app is installed like a library, so we take it to be the package that the framework called last.
+        last = max((index for index, frame in enumerate(frames) if _package(frame) in _FRAMEWORKS), default=0)
+        app = _package(next((frame for frame in frames[last:] if frame in candidates), candidates[-1]))
+        own = [frame for frame in candidates if _package(frame) == app]
+    where = f"{_module(own[-1])}:{own[-1].f_code.co_qualname}" if own else ""
+    return type(error).__name__[:100], where[:200]
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _package(frame: FrameType) -> str:
+    return _module(frame).partition(".")[0]

@@ -1,0 +1,38 @@
+"""What a way in asks of the engine, and the three answers that it can get: a `Run`, `Replayed` or `Denied`."""
+
+from collections.abc import Awaitable, Callable
+
+from msgspec import Struct
+
+from idempotency._core.policy import Policy
+from idempotency._core.record import Record
+from idempotency._core.transitions import Decision
+
+
+class Claim(Struct, eq=False):
+    """A wish to run the operation `name`. `record` is the running record that its first attempt would make.
+
+    `or_run` asks to run unprotected if the store fails. `departure` returns once nobody waits for the answer any more.
+    The engine sets `store_seconds` to the time that the claim's first try took.
+    """
+
+    name: str
+    record: Record
+    policy: Policy
+    or_run: bool = False
+    departure: Callable[[], Awaitable[object]] | None = None
+    store_seconds: float | None = None
+
+
+class Replayed(Struct, frozen=True, gc=False):
+    """The operation is complete, and `record` holds its response."""
+
+    record: Record
+
+
+class Denied(Struct, frozen=True, gc=False):
+    """Nothing may run now. `code` says why, in the words of the HTTP contract, and `now` is the store's time."""
+
+    code: Decision
+    record: Record
+    now: int = 0

@@ -1,0 +1,66 @@
+"""Putting a case to a reconcile function."""
+
+import asyncio
+import inspect
+from typing import Any, Literal
+
+from idempotency._core import transitions
+from idempotency._core.record import Settlement, StoredResponse
+from idempotency._core.verdicts import Done, NotDone, Reconcile, StillUnknown
+from idempotency._engine import responses
+from idempotency._engine.operation import Operation
+from idempotency._engine.run import Run
+
+MAX_REASON = 2000
+
+
+def settlement(action: Any, by: str, reason: str, now: int) -> Settlement:
+    by, reason = (text.encode(errors="backslashreplace").decode() for text in (by, reason))
+    return Settlement(action, by[:200], reason[:MAX_REASON], now)
+
+
+async def ask(function: Reconcile, operation: Operation) -> Any:
+    """What a reconcile function answers. A `def` function may block, so it gets a thread."""
+    # A lambda usually just makes an awaitable, for which it may need the event loop.
+    on_loop = inspect.iscoroutinefunction(function) or getattr(function, "__name__", "") == "<lambda>"
+    answer = function(operation) if on_loop else await asyncio.to_thread(function, operation)
+    return await answer if inspect.isawaitable(answer) else answer
+
+
+async def reconcile(run: Run, function: Reconcile, *, for_retry: bool) -> Literal["settled", "unsure", "overtaken"]:
+    """Ask the function under the run's lease, and store what it says, unless somebody else has settled it meanwhile."""
+    before, reporter = run.before, run.keeper.reporter
+    assert before is not None
+    try:
+        verdict, response = await _verdict(run, function)
+    except Exception:
+        reporter.error("The reconcile function failed, so operation %s stays unknown", run.name, exc_info=True)
+        verdict = response = None
+    except BaseException:
+        run.withdraw()
+        raise
+
+    if verdict is None and for_retry:
+        before = transitions.turned_away(before)
+    record = transitions.end_check(run.running, before, verdict, response)
+    run.end(record)
+    if not await run.save():
+        return "overtaken"
+    if verdict is None:
+        return "unsure"
+    reporter.case("reconciled", run.name, record, verdict.action)
+    return "settled"
+
+
+async def _verdict(run: Run, function: Reconcile) -> tuple[Settlement | None, StoredResponse | None]:
+    answer = await ask(function, Operation(run))
+    if isinstance(answer, StillUnknown):
+        return None, None
+    if not isinstance(answer, Done | NotDone):
+        raise TypeError(f"it must return Done, NotDone or StillUnknown, not {type(answer).__name__}")
+    response = None
+    if isinstance(answer, Done) and answer.response is not None:
+        response = await responses.compressed(responses.given_by_hand(answer.response))
+    by = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', type(function).__name__)}"
+    action = "confirm" if isinstance(answer, Done) else "release"
+    return settlement(action, by, str(answer.evidence) or "reconciled", run.record.now()), response

@@ -1,0 +1,170 @@
+"""One attempt at an operation, from the claim that began it to the result that ends it.
+
+A run knows what its record should be, and leaves the rest to others: `OwnedRecord` makes the store agree, `Leases`
+calls it to renew, and the `Backlog` tries again when the store has failed.
+"""
+
+import time
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from idempotency._core import transitions
+from idempotency._core.errors import ConflictError, StoreError
+from idempotency._core.record import Outcome, Record
+from idempotency._core.transitions import Ending
+from idempotency._engine.backlog import Job
+from idempotency._engine.keeper import Keeper
+from idempotency._engine.ownership import OwnedRecord
+from idempotency._engine.records import Seen
+from idempotency._engine.withdrawal import Withdrawal
+
+
+class Run(Struct, eq=False):
+    """`running` is this attempt's own copy of the record, and `before` is the record that it replaced, if any.
+
+    A run has two states. It holds its lease while `result` is None, and has ended afterwards.
+    `unprotected` says that the store failed, and that the attempt runs all the same.
+    """
+
+    keeper: Keeper
+    name: str
+    running: Record
+    before: Record | None
+    record: OwnedRecord
+
+    unprotected: bool = False
+    result: Ending | Record | None = None
+    _saved: tuple[Record, Ending | Record | None] | None = None
+    _announced: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(keeper: Keeper, name: str, running: Record, before: Record | None, version: bytes, now: int | None) -> "Run":
+        """The run whose claim has this version. `now` is the store's time at the claim, or None if it never told us."""
+        if now is None:
+            now = time.time_ns() // 1_000_000
+        if not running.created:
+            running = replace(running, created=now, started=now)
+        clock = keeper.loop.time
+        record = OwnedRecord(
+            keeper.store, name, running.owner, Seen(version, running, now), clock, now - clock() * 1000
+        )
+        return Run(keeper, name, running, before, record)
+
+    def hold(self, share: float = 1 / 3) -> None:
+        """Renew once this share of the lease has passed, or sooner if the attempt becomes overdue."""
+        terms = self.running.terms
+        pause = terms.lease * share
+        if "overdue" not in self._announced:
+            pause = min(pause, self.running.started + terms.overdue_after + 10 - self.record.now())
+        self.keeper.leases.hold(self, pause / 1000, terms.lease / 1000)
+
+    async def renew(self) -> None:
+        if self.result is not None:
+            return
+        if transitions.is_overdue(self.running, self.record.now()) and self._is_news("overdue"):
+            self.keeper.reporter.case("overdue", self.name, self.running, "still running")
+        share = 1 / 3
+        try:
+            await self.write()
+        except StoreError as error:
+            self.keeper.reporter.store_error(self.name, error)
+            share = 1 / 10
+        if self.result is None:
+            self.hold(share)
+
+    async def note(self, notes: bytes) -> None:
+        self.running = replace(self.running, notes=notes)
+        await self.write_or_raise("the note was not stored")
+        if (stored := self.record.last) and stored.record.erased and not stored.record.notes:
+            raise ConflictError(f"Operation {self.name} was erased, so the note was not stored.")
+
+    def reported(self, ending: Ending) -> Outcome:
+        """The outcome that the client is told, if the attempt ends like this."""
+        return transitions.reported(self.running, ending)
+
+    def end(self, result: Ending | Record) -> None:
+        """Decide the result. A later one replaces an earlier one. Follow it with `save` or `save_later`."""
+        self.result = result
+        self.keeper.leases.release(self)
+
+    async def save(self) -> bool:
+        """Store the result. False if it is no longer ours to store. If that fails, it is retried in the background."""
+        try:
+            return await self.write()
+        except BaseException as error:
+            if isinstance(error, StoreError):
+                self.keeper.reporter.store_error(self.name, error)
+            self.save_later()
+            raise
+
+    @property
+    def is_saved(self) -> bool:
+        return self._saved is not None and self._saved[0] is self.running and self._saved[1] is self.result
+
+    def save_later(self) -> None:
+        self.keeper.backlog.add(_Unsaved(self))
+
+    def withdraw(self, replaced: bytes | None = None) -> None:
+        """Put the record back as it was, in the background. `replaced` is the version that it had then."""
+        self.end(Ending("rejected"))
+        job = Withdrawal(self.keeper.store, self.name, self.running.owner, self.record, self.before, replaced)
+        self.keeper.backlog.add(job)
+
+    async def write(self) -> bool:
+        """One try at making the store agree with this run. False if the record is somebody else's."""
+        saving = self.running, self.result
+        if not await self.record.write(self._wanted):
+            self._announce_conflict()
+            return False
+        self._saved = saving
+        if (stored := self.record.last) and stored.record.opened:
+            self._announce_case(stored.record)
+        return True
+
+    async def write_or_raise(self, consequence: str) -> None:
+        """For a write that the handler waits for. It gets two tries, and the record must still be ours."""
+        try:
+            ours = await self.write()
+        except StoreError as error:
+            self.keeper.reporter.store_error(self.name, error)
+            ours = await self.write()
+        if not ours:
+            raise ConflictError(f"Operation {self.name} was taken over or settled, so {consequence}.")
+
+    def _wanted(self, now: int) -> Record | None:
+        result = self.result or self.running
+        return transitions.end(self.running, self.before, result, now) if isinstance(result, Ending) else result
+
+    def _may_have_acted(self) -> bool:
+        return isinstance(self.result, Ending) and self.result.outcome not in ("rejected", "failed")
+
+    def _announce_conflict(self) -> None:
+        refused = self._wanted(self.record.now())
+        if refused is not None and self._may_have_acted() and self._is_news("conflict"):
+            self.keeper.reporter.case("conflict", self.name, refused, f"its result, {refused.state}, was refused")
+
+    def _announce_case(self, record: Record) -> None:
+        changed = self.before is None or record.state != self.before.state
+        if record.state in transitions.CASES and (changed or self._may_have_acted()) and self._is_news(record.state):
+            self.keeper.reporter.opened(self.name, record)
+
+    def _is_news(self, what: str) -> bool:
+        """True only the first time."""
+        if what in self._announced:
+            return False
+        self._announced += (what,)
+        return True
+
+
+class _Unsaved(Job):
+    is_result = True
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run.running.owner, run.name, patience=max(run.running.terms.ttl / 1000, 3600))
+        self._run = run
+
+    async def retry(self) -> float | None:
+        run = self._run
+        # The run may change while it is being written, and is then tried again.
+        return None if run.is_saved or not await run.write() or run.is_saved else 0
