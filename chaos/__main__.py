@@ -1,4 +1,4 @@
-"""Run retrying clients against real workers and Redis under faults. Exits with 1 if a promise was broken."""
+"""Run retrying clients against real workers and a store under faults. Exits with 1 if a promise was broken."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uvloop
 
-from chaos import checker
+from chaos import checker, stores
 from chaos.run import Options, run
 
 
@@ -22,6 +22,7 @@ def parse():
     parser.add_argument(
         "--build", choices=["product", "no-middleware", "no-version-check"], default="product", help="two must fail"
     )
+    parser.add_argument("--store", choices=stores.KINDS, default=Options.store, help="default: %(default)s")
     parser.add_argument("--failover", action="store_true", help="use Sentinel, and make every fault a failover")
     parser.add_argument("--min-replicas", type=int, default=0, help="with --failover")
     parser.add_argument("--keep", type=Path, metavar="DIRECTORY", help="leave the ledger, logs and Redis data here")
@@ -31,6 +32,10 @@ def parse():
         parser.error("sizes must be positive, with fewer faults than operations")
     if options.min_replicas and not options.failover:
         parser.error("--min-replicas needs --failover: without it, Redis has no replicas")
+    if options.failover and options.store != "redis":
+        parser.error("--failover uses Sentinel, so it needs --store redis")
+    if options.build == "no-version-check" and options.store != "redis":
+        parser.error("the no-version-check build changes a Redis script, so it needs --store redis")
     if keep and keep.exists():
         parser.error(f"{keep} exists. Name a new directory")
     return options, keep

@@ -8,33 +8,31 @@ from random import Random
 
 
 class Faults:
-    def __init__(self, *, workers, clients, relay, redis, evidence, lease, seed):
-        self._workers, self._clients, self._relay, self._redis = workers, clients, relay, redis
+    def __init__(self, *, workers, clients, store, evidence, lease, seed):
+        self._workers, self._clients, self._store, self._relay = workers, clients, store, store.relay
         self._evidence, self._lease = evidence, lease
         self._random = Random(seed)
         # Faults overlap, but not two on one thing.
         self._locks = defaultdict(asyncio.Lock)
         self.done = Counter()
 
-    def plan(self, count, *, failover):
-        kinds = [
-            self.kill_worker,
-            self.freeze_worker,
-            self.restart_redis,
-            self.cut_replies,
-            self.swallow_replies,
-            self.delay_replies,
-            self.delay_commands,
-            self.cut_clients,
-        ]
-        kinds = [self.fail_over] if failover else kinds
+    def plan(self, count):
+        """Each fault is a name, and the Random that decides its details."""
+        kinds = list(self._store.faults)
+        if self._relay:
+            network = ["cut replies", "swallow replies", "delay replies", "delay commands", "cut clients"]
+            kinds = ["kill worker", "freeze worker", *kinds, *network]
         plan = [kinds[number % len(kinds)] for number in range(count)]
         self._random.shuffle(plan)
         return [(kind, Random(self._random.random())) for kind in plan]
 
     async def inject(self, kind, random):
-        await kind(random)
-        self.done[kind.__name__.replace("_", " ")] += 1
+        if kind in self._store.faults:
+            async with self._locks["store"]:
+                await self._store.faults[kind](random, self._lease)
+        else:
+            await getattr(self, kind.replace(" ", "_"))(random)
+        self.done[kind] += 1
 
     async def kill_worker(self, random):
         async with self._away(random) as worker:
@@ -48,15 +46,6 @@ class Faults:
             worker.freeze()
             await asyncio.sleep(self._lease * random.uniform(0.5, 2))
             worker.resume()
-
-    async def restart_redis(self, random):
-        async with self._locks["redis"]:
-            self._redis.kill()
-            await asyncio.sleep(self._lease * random.uniform(0, 0.5))
-            await asyncio.to_thread(self._redis.start)
-
-    async def fail_over(self, random):
-        await asyncio.to_thread(self._redis.lag_and_fail_over, self._lease / 2)
 
     async def cut_replies(self, random):
         await self._disturb("replies", "cut", random.uniform(0.02, 0.3))

@@ -1,4 +1,4 @@
-"""A TCP relay between the workers and Redis that can misbehave."""
+"""A TCP relay between the workers and the store that can misbehave."""
 
 import asyncio
 from collections import deque
@@ -12,6 +12,7 @@ class Relay:
         self.replies = "pass"
         self.reply_delay = self.command_delay = 0
         self.ends = set()
+        self.round_trips = 0
 
     async def __aenter__(self):
         self._server = await asyncio.get_running_loop().create_server(lambda: _WorkerEnd(self), "127.0.0.1", 0)
@@ -66,7 +67,7 @@ class _WorkerEnd(_End):
     async def _connect(self):
         try:
             _, self.peer = await asyncio.get_running_loop().create_connection(
-                lambda: _RedisEnd(self.relay, self), "127.0.0.1", self.relay.upstream
+                lambda: _StoreEnd(self.relay, self), "127.0.0.1", self.relay.upstream
             )
         except OSError:
             return self.transport.abort()
@@ -74,13 +75,14 @@ class _WorkerEnd(_End):
             super()._deliver(data)
 
     def data_received(self, data):
+        self.relay.round_trips += 1
         self.forward(data, self.relay.command_delay)
 
     def _deliver(self, data):
         self._early.append(data) if self.peer is None else super()._deliver(data)
 
 
-class _RedisEnd(_End):
+class _StoreEnd(_End):
     _deaf = False
 
     def data_received(self, data):

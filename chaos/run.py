@@ -11,15 +11,13 @@ from pathlib import Path
 import aiohttp
 from starlette.responses import Response
 
+from chaos import stores
 from chaos.checker import Evidence
 from chaos.clients import Clients, in_parallel
-from chaos.failover import LaggingSet
 from chaos.faults import Faults
 from chaos.ledger import Ledger
-from chaos.network import Relay
 from chaos.workers import Worker
 from idempotency import Cases, ConflictError, NotFoundError, open_store
-from tests.support.servers import RedisServer
 
 FAULTS_AT_ONCE = 2
 
@@ -33,6 +31,7 @@ class Options:
     lease: float = 1
     seed: int = 1
     build: str = "product"
+    store: str = "redis"
     failover: bool = False
     min_replicas: int = 0
 
@@ -50,21 +49,13 @@ class Run:
 async def run(options, directory):
     result, began = Run(), time.monotonic()
     evidence = result.evidence
-    for name in ("ledger", "redis"):
-        Path(directory, name).mkdir()
+    Path(directory, "ledger").mkdir()
     ledger = Ledger(Path(directory, "ledger"))
 
     async with contextlib.AsyncExitStack() as stack:
-        if options.failover:
-            redis = stack.enter_context(LaggingSet(Path(directory, "redis")))
-            relay, url = None, redis.url
-        else:
-            durable = ("--appendonly", "yes", "--appendfsync", "always")
-            redis = stack.enter_context(RedisServer(Path(directory, "redis"), *durable))
-            relay = await stack.enter_async_context(Relay(redis.port))
-            url = f"redis://127.0.0.1:{relay.port}"
+        store = await stack.enter_async_context(stores.start(options.store, directory, failover=options.failover))
         env = {
-            "CHAOS_STORE": url,
+            "CHAOS_STORE": store.url,
             "CHAOS_LEDGER": Path(directory, "ledger"),
             "CHAOS_LEASE": options.lease,
             "CHAOS_BUILD": options.build,
@@ -74,16 +65,10 @@ async def run(options, directory):
         workers = [stack.enter_context(Worker("chaos.app", log, **env)) for _ in range(options.workers)]
         await asyncio.gather(*(worker.answering() for worker in workers))
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
-        cases = await stack.enter_async_context(Cases(open_store(redis.url, timeout=30)))
+        cases = await stack.enter_async_context(Cases(open_store(store.direct_url, timeout=30)))
         clients = Clients(session, workers, evidence, options.seed)
         faults = Faults(
-            workers=workers,
-            clients=clients,
-            relay=relay,
-            redis=redis,
-            evidence=evidence,
-            lease=options.lease,
-            seed=options.seed,
+            workers=workers, clients=clients, store=store, evidence=evidence, lease=options.lease, seed=options.seed
         )
 
         await load(options, clients, faults)
@@ -111,7 +96,7 @@ async def run(options, directory):
 
 async def load(options, clients, faults):
     """Faults are spread over the operations. If they fall behind, new operations wait, so that none strikes idly."""
-    plan = faults.plan(options.faults, failover=options.failover)
+    plan = faults.plan(options.faults)
     spacing = options.operations / (len(plan) + 1)
     due = {int(spacing * number): fault for number, fault in enumerate(plan, 1)}
     room = asyncio.Semaphore(1 if options.failover else FAULTS_AT_ONCE)

@@ -21,6 +21,13 @@ def test_short_run_keeps_every_promise(tmp_path):
     assert result.answers["replay"] and result.settled
 
 
+def test_short_run_on_postgres_keeps_every_promise(tmp_path):
+    result = asyncio.run(run(Options(store="postgres", operations=300, faults=9, workers=2, clients=30), tmp_path))
+    assert breaches(result) == {}
+    assert {"restart postgres", "terminate connections"} <= set(result.faults)
+    assert len(result.evidence.final_effects) == 300
+
+
 @pytest.mark.parametrize(("build", "operations"), [("no-middleware", 50), ("no-version-check", 800)])
 def test_broken_build_is_caught(tmp_path, build, operations):
     result = asyncio.run(run(Options(operations=operations, faults=0, workers=1, build=build), tmp_path))
