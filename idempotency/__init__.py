@@ -1,6 +1,6 @@
 """Idempotency-Key middleware for FastAPI, Starlette and any ASGI app."""
 
-from idempotency._cases.case import Case
+from idempotency._cases.case import Assignment, Attempt, Case, Change, Group, Settlement, Status
 from idempotency._cases.cases import Cases
 from idempotency._core.errors import ConflictError, NotFoundError, StoreError
 from idempotency._core.events import Event
@@ -11,16 +11,22 @@ from idempotency._http.middleware import IdempotencyMiddleware, operation
 from idempotency.stores._open import open_store
 
 __all__ = [
+    "Assignment",
+    "Attempt",
     "Case",
     "Cases",
+    "Change",
     "ConflictError",
     "Done",
     "Event",
+    "Group",
     "IdempotencyMiddleware",
     "NotDone",
     "NotFoundError",
     "Operation",
     "Policy",
+    "Settlement",
+    "Status",
     "StillUnknown",
     "StoreError",
     "open_store",

@@ -1,161 +1,154 @@
-"""What an operator sees of records."""
+"""The values that `Cases` returns. Times are in UTC, by the store's clock."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
-
-from idempotency._core import transitions
-from idempotency._core.record import Record
-from idempotency._engine.operation import read_notes
-from idempotency._engine.reporter import cause_of
 
 OPEN = ("unknown", "parked", "overdue", "unreadable")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
+    """One run of the handler that has ended."""
+
     started: datetime
+    """When the attempt began."""
     ended: datetime
+    """When the attempt ended, or when its lease lapsed."""
     outcome: str
+    """How it ended: "done", "declined", "failed" or "unknown"."""
     cause: str
+    """An exception's type, a status such as "status 502", or "lease lapsed". Never an exception's message."""
+    where: str = ""
+    """The app's innermost module and function in the traceback. Empty if the attempt raised nothing."""
     trace_id: str | None
+    """The id of the request's trace, if it had one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settlement:
+    """A decision about a case, by a person or a reconcile function."""
+
     action: str
+    """What was decided: "confirm", "release" or "discard"."""
     by: str
+    """The person's name, or the reconcile function's."""
     reason: str
+    """The reason or the evidence that was given."""
     at: datetime
+    """When it was decided."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """A case being given to somebody, or taken away from them."""
+
+    to: str | None
+    """Who got the case. None if it was left with nobody."""
+    by: str
+    """Who assigned it."""
+    reason: str
+    """The reason that was given. It may be empty."""
+    at: datetime
+    """When it was assigned."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """An operation as it stood when it was read. `age` is the seconds for which it has needed attention."""
+    """An operation as it stood when it was read. An unreadable one shows only its id, state, cause and age."""
 
     id: str
+    """The operation's id: 32 hexadecimal digits, as in logs, spans and error bodies."""
     state: str
+    """An open case is "unknown", "parked", "overdue" or "unreadable". Any other operation is "running", "done",
+    "declined", "failed" or "discarded". A released operation is "failed"."""
     outcome: str
+    """What is known of its effect: "pending", "done", "declined", "failed" or "unknown"."""
     next: str
+    """Advice for a person on what to do next. Its wording may change."""
     key: str = ""
+    """The idempotency key."""
     caller: str | None = None
+    """Whose key it is, if the app sets `caller`."""
     method: str = ""
+    """The request's method."""
     path: str = ""
+    """The request's path, up to 1,024 characters."""
     route: str = ""
+    """The method and the route's template, such as "POST /payments/{id}". Empty if that is not known."""
     cause: str = ""
+    """The latest attempt's cause, or "still running" if it is overdue, or why the record can't be read."""
+    where: str = ""
+    """The app's innermost module and function in the latest attempt's traceback. Empty if it raised nothing."""
     age: float | None = None
+    """The seconds for which it has needed attention. None if it needs none."""
     created: datetime | None = None
+    """When the first attempt began. An operation that succeeded at once does not keep this."""
     opened: datetime | None = None
+    """Since when it has needed attention."""
     trace_id: str | None = None
+    """The id of the latest attempt's trace."""
+    attempt_id: str = field(default="", repr=False, compare=False)
+    """An opaque name for the latest attempt. `Cases` compares it to notice that another has begun since."""
     attempts: tuple[Attempt, ...] = ()
+    """Up to 20 attempts that have ended, oldest first: the first one and the latest ones."""
     notes: Mapping[str, Any] = field(default_factory=dict)
+    """The facts that the handler stored with `Operation.note`."""
     turned_away: int = 0
+    """How many retries were refused while it was open."""
     settlements: tuple[Settlement, ...] = ()
+    """The last 20 settlements, oldest first."""
+    assignee: str | None = None
+    """Who is to look into it, or None."""
+    assignments: tuple[Assignment, ...] = ()
+    """The last 20 assignments, oldest first."""
     response_status: int | None = None
+    """The status of the stored response. An open case has one only if its handler answered with a success and then
+    raised an exception."""
     has_response: bool = False
+    """Whether a whole response is stored, so that it can be replayed."""
     has_request: bool = False
+    """Whether the request is kept, so that it can be redelivered."""
     withheld: tuple[str, ...] = ()
-    _owner: bytes = field(default=b"", repr=False, compare=False)
+    """The names of the credentials that were left out of the kept request. A query field's starts with "?"."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
-    """What a command left behind. `changed` is False if it had nothing to do."""
+    """The result of an action on one operation."""
 
     case: Case
+    """The operation after the action. In a dry run, it is what the operation would have become."""
     changed: bool
+    """False if there was nothing to do."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """Open cases that share a route, a state and a cause. `route` is empty where the app's routes can't be seen."""
+    """Open cases that share a route, a state, a cause and a place in the code, and so are probably one problem."""
 
     route: str
+    """Their method and template. Empty where the app's routes can't be seen."""
     state: str
+    """Their state."""
     cause: str
+    """Their cause."""
+    where: str = ""
+    """The app's innermost module and function in their tracebacks. Empty if they raised nothing."""
     count: int
+    """How many cases there are."""
     oldest_age: float
+    """The seconds for which the oldest has been open."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    """`counts` has the open states and "running". Settled records are not counted: that would take a scan."""
+    """A count of what is open or running. Settled records are not counted, because that would take a scan."""
 
     counts: Mapping[str, int]
+    """The number of operations in each open state, and the number "running"."""
     oldest_age: float | None
+    """The seconds for which the oldest case has been open. None if there is no case."""
     groups: tuple[Group, ...]
-
-
-def summary(record: Record, now: int) -> tuple[str, str, int | None]:
-    """The state and the cause that an operator sees, and since when it has needed attention."""
-    if transitions.is_overdue(record, now):
-        since = record.opened or record.started + record.terms.overdue_after
-        return "overdue", "still running", since
-    return record.state, cause_of(record), record.opened if record.state in OPEN else None
-
-
-def describe(name: str, record: Record, now: int) -> Case:
-    state, cause, since = summary(record, now)
-    return Case(
-        id=name,
-        state=state,
-        outcome=transitions.outcome_of(record),
-        next=_next_action(state, record),
-        key=record.key,
-        caller=record.caller,
-        method=record.method,
-        path=record.path,
-        route=record.route,
-        cause=cause,
-        age=None if since is None else (now - since) / 1000,
-        created=_time(record.created) if record.created else None,
-        opened=None if since is None else _time(since),
-        trace_id=record.trace_id or None,
-        attempts=tuple(
-            Attempt(
-                started=_time(attempt.started),
-                ended=_time(attempt.ended),
-                outcome=attempt.outcome,
-                cause=attempt.cause,
-                trace_id=attempt.trace_id or None,
-            )
-            for attempt in record.attempts
-        ),
-        notes=read_notes(record.notes),
-        turned_away=record.turned_away,
-        settlements=tuple(
-            Settlement(action=settled.action, by=settled.by, reason=settled.reason, at=_time(settled.at))
-            for settled in record.settlements
-        ),
-        response_status=record.response.status if record.response else None,
-        has_response=record.response is not None and record.response.body is not None,
-        has_request=record.request is not None,
-        withheld=tuple(record.request.withheld) if record.request else (),
-        _owner=record.owner,
-    )
-
-
-def describe_unreadable(name: str, cause: str, written: int, now: int) -> Case:
-    return Case(
-        id=name,
-        state="unreadable",
-        outcome="unknown",
-        next="supply its encryption key or upgrade; if it is damaged, discard it by force",
-        cause=cause,
-        age=max(0, now - written) / 1000,
-    )
-
-
-def _next_action(state: str, record: Record) -> str:
-    if state in ("unknown", "parked") and record.doubt:
-        return "check the target system, then confirm or release"
-    if state == "parked":
-        return f"mend the cause, then {'redeliver' if record.request else 'release'}; or discard"
-    if state == "failed":
-        return "wait for a retry, or redeliver" if record.request else "wait for a retry"
-    return {"overdue": "look at the worker that runs it", "running": "wait"}.get(state, "nothing")
-
-
-def _time(milliseconds: int) -> datetime:
-    return datetime.fromtimestamp(milliseconds / 1000, UTC)
+    """The open cases in groups, the largest first."""

@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from hashlib import sha256
 from urllib.parse import urlsplit
 
+import msgspec
+
 from idempotency._core.errors import ConflictError
 from idempotency._core.record import KeptRequest
 
@@ -28,6 +30,14 @@ def new_ticket(name: str) -> tuple[str, bytes]:
 def read_ticket(value: bytes) -> tuple[str, bytes] | None:
     match = re.fullmatch(rb"([0-9a-f]{32})\.([0-9a-f]{32})", value.strip())
     return match and (match[1].decode(), sha256(bytes.fromhex(match[2].decode())).digest())
+
+
+def explained(status: int, body: bytes) -> str:
+    """The API's answer, as a sentence for the operator."""
+    try:
+        return f"status {status}, {msgspec.json.decode(body)['detail']!r}."
+    except (ValueError, LookupError, TypeError, msgspec.DecodeError):
+        return f"status {status}."
 
 
 class Courier:

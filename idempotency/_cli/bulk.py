@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 import click
@@ -12,6 +13,8 @@ from idempotency._cases.case import Case, Change
 from idempotency._cases.cases import Cases
 from idempotency._cli.options import Shared
 from idempotency._cli.output import Exit, complain, counted, emit, named, say
+from idempotency._cli.store import open_cases, say_if_empty
+from idempotency._core.casework import HoldsSuccessError
 from idempotency._core.errors import ConflictError, NotFoundError
 
 
@@ -23,7 +26,7 @@ async def select(cases: Cases, key: str | None, filters: dict[str, Any], everyth
         return [await cases.get(key, caller=filters["caller"], route=filters["route"])]
     # --caller also goes with a KEY, and leaving that out by mistake must not settle all of a tenant's cases.
     if not everything and not given - {"caller"}:
-        raise click.UsageError("Give a KEY, a filter (--state, --route, --cause, --older-than) or --all.")
+        raise click.UsageError("Give a KEY, a filter (such as --state, --route, --cause or --where) or --all.")
     return [case async for case in cases.list(**filters)]
 
 
@@ -32,6 +35,27 @@ def report(shared: Shared, change: Change, text: str, dry_run: bool = False) -> 
         emit(change.case, changed=change.changed, dry_run=dry_run)
     else:
         say(f"{named(change.case)}: {text}")
+
+
+async def change_one_or_all(
+    shared: Shared,
+    act: Callable[[Cases, Case], Awaitable[Change]],
+    tell: Callable[[Change], str],
+    *,
+    verb: str,
+    key: str | None,
+    filters: dict[str, Any],
+    everything: bool,
+    dry_run: bool,
+) -> int:
+    """Apply `act` to the case that KEY names, or else to all that the filters match. Returns the exit code."""
+    async with open_cases(shared) as cases:
+        chosen = await select(cases, key, filters, everything)
+        if key is None:
+            return await apply(shared, chosen, partial(act, cases), tell, verb=verb, dry_run=dry_run, at_once=100)
+        change = await act(cases, chosen[0])
+    report(shared, change, tell(change), dry_run)
+    return 0
 
 
 async def apply(
@@ -45,7 +69,7 @@ async def apply(
     at_once: int,
 ) -> int:
     """A case that can't be changed is reported and passed over. A store that fails stops the rest."""
-    changed = conflicts = 0
+    changed = conflicts = successes = 0
     console = Console(stderr=True)
     progress = Progress(
         *Progress.get_default_columns(),
@@ -68,6 +92,7 @@ async def apply(
                     report(shared, result, tell(result), dry_run)
                 elif isinstance(result, ConflictError | NotFoundError):
                     conflicts += 1
+                    successes += isinstance(result, HoldsSuccessError)
                     if shared.json:
                         emit(case, changed=False, dry_run=dry_run, error=str(result))
                     else:
@@ -80,6 +105,10 @@ async def apply(
             progress.start()
 
     summary = f"{changed:,} of {counted(len(chosen), 'case')} {'would be ' if dry_run else ''}{verb}"
-    summary += f"; {conflicts:,} in conflict." if conflicts else "."
+    if successes:
+        summary += f"; {successes:,} passed over for holding a success"
+    summary += f"; {conflicts - successes:,} in conflict." if conflicts > successes else "."
     say(summary if chosen else "No open case matches, so there is nothing to do.", err=shared.json)
+    if not chosen:
+        await say_if_empty(shared)
     return Exit.CONFLICT if conflicts else 0

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import click
 
-from idempotency._cli import look, settle
+from idempotency._cli import look, settle, upkeep
 from idempotency._cli.doctor import doctor
 from idempotency._cli.output import Exit, complain, printable
 from idempotency._core.errors import ConflictError, NotFoundError, StoreError
@@ -77,5 +77,5 @@ def cli(context: click.Context, /, **_: object) -> None:
         context.call_on_close(lambda: logger.removeHandler(handler))
 
 
-for _command in (*look.COMMANDS, *settle.COMMANDS, doctor, gateway):
+for _command in (*look.COMMANDS, *settle.COMMANDS, *upkeep.COMMANDS, doctor, gateway):
     cli.add_command(_command)

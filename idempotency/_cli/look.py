@@ -5,10 +5,18 @@ from typing import Any
 
 import click
 
-from idempotency._cases.case import OPEN, Case, Status
-from idempotency._cases.cases import Cases
-from idempotency._cli.options import Shared, caller_option, duration, filter_options, route_option, shared_options
+from idempotency._cases.case import OPEN, Attempt, Case, Status
+from idempotency._cli.options import (
+    Shared,
+    caller_option,
+    duration,
+    filter_options,
+    route_option,
+    shared_options,
+    words,
+)
 from idempotency._cli.output import Exit, age, counted, emit, fields, moment, say, table
+from idempotency._cli.store import open_cases, say_if_empty
 
 _PAGE = 50
 _GROUPS = 20
@@ -21,44 +29,53 @@ _GROUPS = 20
 )
 @shared_options
 async def status(shared: Shared, check: bool, older_than: float | None) -> int:
-    """Count open cases, by state and by route and cause."""
+    """Count open cases, by state, and by route, cause and place in the code."""
     if older_than is not None and not check:
         raise click.UsageError("--older-than needs --check. To list old cases, use `cases --older-than`.")
-    async with Cases(shared.open()) as cases:
+    async with open_cases(shared) as cases:
         found = await cases.status()
     if shared.json:
         emit(found)
     else:
         _print_status(found, shared.prefix)
+    if not any(found.counts.values()):
+        await say_if_empty(shared)
     return Exit.ATTENTION if check and found.oldest_age is not None and found.oldest_age >= (older_than or 0) else 0
 
 
 @click.command("cases")
 @filter_options
+@click.option("--unassigned", is_flag=True, help="Only cases that are assigned to nobody.")
+@click.option(
+    "--search", type=words, metavar="TEXT", help="An operation's id, or part of a key, a caller or a value in a note."
+)
 @click.option(
     "--limit", type=click.IntRange(0), metavar="N", help=f"0 is all.  [default: {_PAGE} in a table, all with --json]"
 )
 @shared_options
-async def list_cases(shared: Shared, limit: int | None, **filters: Any) -> None:
-    """List open cases, the oldest first."""
-    async with Cases(shared.open()) as cases:
+async def list_cases(shared: Shared, limit: int | None, unassigned: bool, **filters: Any) -> None:
+    """List open cases, the oldest first.
+
+    A --search for an id, or for a whole key with its --caller, also finds a settled operation. `--state released`
+    reads every record in the store, and lists in no particular order.
+    """
+    if unassigned:
+        if filters["assignee"] is not None:
+            raise click.UsageError("Give --assignee or --unassigned, not both.")
+        filters["assignee"] = ""
+    found = False
+    async with open_cases(shared) as cases:
         if shared.json:
             async for case in cases.list(**filters, limit=limit or None):
                 emit(case)
-            return
-        limit = _PAGE if limit is None else limit
-        found = [case async for case in cases.list(**filters, limit=limit + 1 if limit else None)]
+                found = True
+        else:
+            limit = _PAGE if limit is None else limit
+            listed = [case async for case in cases.list(**filters, limit=limit + 1 if limit else None)]
+            _print_list(listed, limit, filters)
+            found = bool(listed)
     if not found:
-        return say("No open case matches." if any(filters.values()) else "No open cases.")
-    table(
-        ("Operation", "State", "Age", "Key", "Caller", "Request", "Cause", "Next"),
-        (
-            (case.id, case.state, age(case.age), case.key, case.caller, _request(case), case.cause, case.next)
-            for case in found[: limit or None]
-        ),
-    )
-    if 0 < limit < len(found):
-        say(f"These are the oldest {limit:,}, and there are more. Use a filter, --limit or --json.", err=True)
+        await say_if_empty(shared)
 
 
 @click.command()
@@ -68,7 +85,7 @@ async def list_cases(shared: Shared, limit: int | None, **filters: Any) -> None:
 @shared_options
 async def show(shared: Shared, key: str, caller: str | None, route: str | None) -> None:
     """Show one operation, in any state. KEY is its key or its id."""
-    async with Cases(shared.open()) as cases:
+    async with open_cases(shared) as cases:
         case = await cases.get(key, caller=caller, route=route)
     if shared.json:
         emit(case)
@@ -84,11 +101,33 @@ def _print_status(found: Status, prefix: str) -> None:
     if found.groups:
         say()
         table(
-            ("Cases", "State", "Route", "Cause", "Oldest"),
-            ((f"{g.count:,}", g.state, g.route, g.cause, age(g.oldest_age)) for g in found.groups[:_GROUPS]),
+            ("Cases", "State", "Route", "Cause", "Where", "Oldest"),
+            ((f"{g.count:,}", g.state, g.route, g.cause, g.where, age(g.oldest_age)) for g in found.groups[:_GROUPS]),
+            optional=("Where",),
         )
     if len(found.groups) > _GROUPS:
         say(f"And {counted(len(found.groups) - _GROUPS, 'smaller group')}: --json has them all.")
+
+
+def _print_list(found: list[Case], limit: int, filters: dict[str, Any]) -> None:
+    released = filters["state"] == "released"
+    if not found:
+        if released:
+            return say("No released operation matches.")
+        return say("No open case matches." if any(each is not None for each in filters.values()) else "No open cases.")
+    table(
+        ("Operation", "State", "Age", "Key", "Caller", "Request", "Cause", "Where", "Assignee", "Next"),
+        (_row(case, "released" if released else case.state) for case in found[: limit or None]),
+        optional=("Where", "Assignee"),
+    )
+    if 0 < limit < len(found):
+        which = "first" if released else "oldest"
+        say(f"These are the {which} {limit:,}, and there are more. Use a filter, --limit or --json.", err=True)
+
+
+def _row(case: Case, state: str) -> tuple[str | None, ...]:
+    which = case.key, case.caller, _request(case)
+    return case.id, state, age(case.age), *which, case.cause, case.where, case.assignee, case.next
 
 
 def _print_case(case: Case) -> None:
@@ -100,6 +139,8 @@ def _print_case(case: Case) -> None:
             ("State", case.state),
             ("Outcome", case.outcome if case.outcome != case.state else ""),
             ("Cause", case.cause),
+            ("Where", case.where),
+            ("Assignee", case.assignee),
             ("Key", case.key),
             ("Caller", case.caller),
             ("Request", _request(case)),
@@ -111,19 +152,29 @@ def _print_case(case: Case) -> None:
             ("Response", response if case.response_status else ""),
             ("Redelivery", f"request kept{without}" if case.has_request else ""),
             *(("Note", f"{name} = {json.dumps(fact, ensure_ascii=False)}") for name, fact in case.notes.items()),
-            *(("Settled", f"{s.action} by {s.by} at {moment(s.at)}: {s.reason}") for s in case.settlements),
+            *_history(case),
             ("Next", case.next),
         ]
     )
     if case.attempts:
         say()
         table(
-            ("Attempt started", "Lasted", "Outcome", "Cause", "Trace"),
-            (
-                (moment(a.started), f"{(a.ended - a.started).total_seconds():.3f}s", a.outcome, a.cause, a.trace_id)
-                for a in case.attempts
-            ),
+            ("Attempt started", "Lasted", "Outcome", "Cause", "Where", "Trace"),
+            ((moment(a.started), _lasted(a), a.outcome, a.cause, a.where, a.trace_id) for a in case.attempts),
+            optional=("Where",),
         )
+
+
+def _history(case: Case) -> list[tuple[str, str]]:
+    """What people have done with the case, in order."""
+    actions = [(a.at, "Assigned", f"to {a.to or 'nobody'} by {a.by}", a.reason) for a in case.assignments]
+    actions += [(s.at, "Settled", f"{s.action} by {s.by}", s.reason) for s in case.settlements]
+    actions.sort(key=lambda action: action[0])
+    return [(name, f"{what} at {moment(at)}{reason and f': {reason}'}") for at, name, what, reason in actions]
+
+
+def _lasted(attempt: Attempt) -> str:
+    return f"{(attempt.ended - attempt.started).total_seconds():.3f}s"
 
 
 def _request(case: Case) -> str:

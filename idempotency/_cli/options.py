@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from idempotency._cases.case import OPEN
+from idempotency._cases.filters import STATES
 from idempotency.stores._open import backend_of, existing, open_store
 from idempotency.stores._store import Store
 
@@ -100,10 +100,19 @@ caller_option = click.option("--caller", type=words, metavar="NAME", help="Whose
 route_option = click.option(
     "--route", type=words, metavar="ROUTE", help="A template or a path, with or without the method: 'POST /payments'."
 )
+cause_option = click.option("--cause", type=words, metavar="TEXT", help="Only with this cause, as `status` shows it.")
+where_option = click.option(
+    "--where", type=words, metavar="PLACE", help="Only raised in this module and function, as `status` shows them."
+)
+dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
+by_option = click.option("--by", type=words, metavar="NAME", help="Who decided.  [default: user@host]")
+all_option = click.option("--all", "everything", is_flag=True, help="Every open case, or all of one --caller's.")
 filter_options = stack(
-    click.option("--state", type=click.Choice([*OPEN, "running"], case_sensitive=False), help="Only in this state."),
+    click.option("--state", type=click.Choice(STATES, case_sensitive=False), help="Only in this state."),
     route_option,
-    click.option("--cause", type=words, metavar="TEXT", help="Only with this cause, as `status` shows it."),
+    cause_option,
+    where_option,
     caller_option,
+    click.option("--assignee", type=words, metavar="NAME", help="Only cases assigned to this name."),
     click.option("--older-than", type=duration, metavar="AGE", help="Only cases open for this long: 90s, 5m, 2h, 1d."),
 )

@@ -53,13 +53,19 @@ def _plain(value: Any) -> Any:
     if isinstance(value, datetime):
         return value.isoformat(timespec="milliseconds")
     if dataclasses.is_dataclass(value):
-        return {name: each for name, each in vars(value).items() if not name.startswith("_")}
+        return vars(value)
     return dict(value)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """One line for each row. Where a terminal is too narrow for that, a block for each, so that ids stay whole."""
-    cells = [["-" if each in (None, "") else printable(str(each)) for each in row] for row in rows]
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], optional: Sequence[str] = ()) -> None:
+    """One line for each row. Where a terminal is too narrow for that, a block for each, so that ids stay whole.
+
+    A column that `optional` names is left out if no row has a value in it.
+    """
+    rows = list(rows)
+    shown = [n for n, heading in enumerate(headings) if heading not in optional or any(row[n] for row in rows)]
+    headings = [headings[n] for n in shown]
+    cells = [["-" if row[n] in (None, "") else printable(str(row[n])) for n in shown] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(headings, *cells, strict=True)]
     console = Console()
     if console.is_terminal and sum(widths) + 2 * (len(widths) - 1) > console.width:

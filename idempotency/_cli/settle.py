@@ -1,4 +1,4 @@
-"""The commands that change records."""
+"""The commands that settle cases."""
 
 import functools
 import json
@@ -16,7 +16,10 @@ from idempotency._cases.cases import Cases
 from idempotency._cli import bulk
 from idempotency._cli.options import (
     Shared,
+    all_option,
+    by_option,
     caller_option,
+    dry_run_option,
     duration,
     filter_options,
     header,
@@ -25,20 +28,20 @@ from idempotency._cli.options import (
     stack,
     words,
 )
-from idempotency._cli.output import Exit, complain, counted, emit, say
+from idempotency._cli.output import Exit, complain, counted, say
+from idempotency._cli.store import open_cases
 from idempotency._core.verdicts import Done, NotDone, Reconcile, StillUnknown
 from idempotency._engine.operation import Operation
 from idempotency._engine.reconciling import ask
 
-_dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 _reason = click.option("--reason", type=words, metavar="TEXT", required=True, help="Why. It is kept with the record.")
 _settling = stack(
     click.argument("key", required=False),
     filter_options,
-    click.option("--all", "everything", is_flag=True, help="Every open case, or all of one --caller's."),
-    _dry_run,
+    all_option,
+    dry_run_option,
     click.option("--force", is_flag=True, help="Override a live lease. The handler is not stopped."),
-    click.option("--by", type=words, metavar="NAME", help="Who decided.  [default: user@host]"),
+    by_option,
     shared_options,
 )
 
@@ -76,9 +79,10 @@ async def confirm(
 async def release(shared: Shared, reason: str, **rest: Any) -> int:
     """It did not happen: the next retry runs.
 
-    KEY is a key or an operation's id. With filters in its place, every case that matches is released.
+    KEY is a key or an operation's id. With filters in its place, every case that matches is released,
+    except one whose handler had answered with a success.
     """
-    act = functools.partial(Cases.release, reason=reason)
+    act = functools.partial(Cases.release, reason=reason, unless_succeeded=rest["key"] is None)
     return await _settle(shared, act, "released", lambda case: "The next retry runs.", **rest)
 
 
@@ -98,7 +102,7 @@ async def discard(shared: Shared, reason: str, **rest: Any) -> int:
 @click.argument("function", metavar="MODULE:FUNCTION")
 @click.argument("key", required=False)
 @filter_options
-@_dry_run
+@dry_run_option
 @shared_options
 async def reconcile(shared: Shared, function: str, key: str | None, dry_run: bool, **filters: Any) -> int:
     """Put every case in doubt to a reconcile function.
@@ -131,7 +135,7 @@ async def reconcile(shared: Shared, function: str, key: str | None, dry_run: boo
             "it happened. Confirmed." if case.settlements[-1].action == "confirm" else f"not done. Next: {case.next}."
         )
 
-    async with Cases(shared.open()) as cases:
+    async with open_cases(shared) as cases:
         chosen = await bulk.select(cases, key, filters, everything=key is None)
         if key is None:
             verb = "checked" if dry_run else "settled"
@@ -169,7 +173,7 @@ async def redeliver(
 
     The result lands under the original operation. KEY is its key or its id. Exits with 1 if that attempt fails too.
     """
-    async with Cases(shared.open()) as cases:
+    async with open_cases(shared) as cases:
         case = await cases.get(key, caller=caller, route=route)
         try:
             change = await cases.redeliver(case, to=to, headers=dict(headers), timeout=timeout)
@@ -182,25 +186,6 @@ async def redeliver(
     ended = f"redelivered, and now {case.state} ({case.cause}). Next: {case.next}."
     bulk.report(shared, change, ended if change.changed else _already(case))
     return 0 if case.state in ("done", "declined") else Exit.ATTENTION
-
-
-@click.command()
-@click.option("--caller", type=words, metavar="NAME", required=True, help="Whose data to remove.")
-@_dry_run
-@shared_options
-async def erase(shared: Shared, caller: str, dry_run: bool) -> None:
-    """Remove a caller's responses, kept requests and notes.
-
-    Its operations still count as having run. This reads every record in the store.
-    """
-    async with Cases(shared.open()) as cases:
-        count = await cases.erase(caller=caller, dry_run=dry_run)
-    if shared.json:
-        emit({"caller": caller, "erased": count, "dry_run": dry_run})
-    elif count:
-        say(f"{'Would erase' if dry_run else 'Erased'} the data in {counted(count, 'record')} of caller {caller!r}.")
-    else:
-        say(f"Nothing to do: caller {caller!r} has no records under this prefix, or they are already erased.")
 
 
 async def _settle(
@@ -221,14 +206,15 @@ async def _settle(
             return f"nothing to do: already {verb}." if change.case.settlements else _already(change.case)
         return f"{'would be ' if dry_run else ''}{verb}. {effect(change.case)}"
 
-    async with Cases(shared.open()) as cases:
-        act = functools.partial(method, cases, by=by, force=force, dry_run=dry_run)
-        chosen = await bulk.select(cases, key, filters, everything)
-        if key is None:
-            return await bulk.apply(shared, chosen, act, tell, verb=verb, dry_run=dry_run, at_once=100)
-        change = await act(chosen[0])
-    bulk.report(shared, change, tell(change), dry_run)
-    return 0
+    async def act(cases: Cases, case: Case) -> Change:
+        change = await method(cases, case, by=by, force=force, dry_run=dry_run)
+        if verb == "released" and change.changed and case.response_status and not shared.json:
+            say(f"Its handler had answered {case.response_status}. If that took effect, a retry will repeat it.")
+        return change
+
+    return await bulk.change_one_or_all(
+        shared, act, tell, verb=verb, key=key, filters=filters, everything=everything, dry_run=dry_run
+    )
 
 
 def _already(case: Case) -> str:
@@ -270,4 +256,4 @@ def _imported(name: str) -> Reconcile:
     return function
 
 
-COMMANDS = (confirm, release, discard, reconcile, redeliver, erase)
+COMMANDS = (confirm, release, discard, reconcile, redeliver)

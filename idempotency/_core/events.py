@@ -14,6 +14,14 @@ Kind = Literal[
     "reconciled",
     "conflict",
     "store_error",
+    # What an operator did through `Cases`.
+    "confirmed",
+    "released",
+    "discarded",
+    "assigned",
+    "redelivered",
+    "purged",
+    "erased",
 ]
 
 
@@ -32,3 +40,9 @@ class Event:
     key: str | None = None
     caller: str | None = None
     store_seconds: float | None = None
+    by: str | None = None
+    """The person who acted through `Cases`, or the reconcile function that settled the doubt."""
+    reason: str | None = None
+    """The reason or the evidence that they gave."""
+    assignee: str | None = None
+    """Who got the case, in an "assigned" event."""

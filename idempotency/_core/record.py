@@ -68,6 +68,13 @@ class Settlement(Struct, array_like=True, frozen=True, gc=False):
     at: int
 
 
+class Assignment(Struct, array_like=True, frozen=True, gc=False):
+    to: str  # Empty for nobody.
+    by: str
+    reason: str
+    at: int
+
+
 class Record(Struct, omit_defaults=True, frozen=True, gc=False):
     state: State = field(name="s")
     key: str = field(name="k")
@@ -103,6 +110,10 @@ class Record(Struct, omit_defaults=True, frozen=True, gc=False):
     turned_away: int = field(name="W", default=0)
     # The digest of the secret that admits one redelivery.
     ticket: bytes = field(name="X", default=b"")
+    # The first release refuses a settlement with an action that it doesn't know, so assignments are kept apart.
+    assignments: tuple[Assignment, ...] = field(name="G", default=())
+    # The policy's lease, while `terms.lease` holds only what was left of it when an operator wrote the record.
+    full_lease: int = field(name="F", default=0)
 
 
 _encoder = msgspec.msgpack.Encoder()

@@ -60,6 +60,8 @@ def observe(record: Record, written: int, now: int) -> Record:
     end = written + record.terms.lease
     if now < end:
         return record
+    if record.full_lease:
+        record = replace(record, terms=replace(record.terms, lease=record.full_lease), full_lease=0)
     if record.checking:
         return replace(record, state="unknown", checking=False, owner=record.checked, checked=b"")
     return _opened(_with_attempt(record, "unknown", LAPSED, end), "unknown", end)
@@ -247,6 +249,8 @@ def merge(record: Record, current: Record) -> Record:
     """Keep what others may add to a record without taking it from its owner."""
     if current.turned_away > record.turned_away:
         record = replace(record, turned_away=current.turned_away)
+    if current.assignments:
+        record = replace(record, assignments=current.assignments)
     return erase(record) if current.erased else record
 
 

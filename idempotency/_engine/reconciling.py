@@ -11,12 +11,17 @@ from idempotency._engine import responses
 from idempotency._engine.operation import Operation
 from idempotency._engine.run import Run
 
+MAX_NAME = 200
 MAX_REASON = 2000
 
 
+def storable(text: str, limit: int) -> str:
+    """A name or a reason, as valid UTF-8 of at most `limit` characters."""
+    return text.encode(errors="backslashreplace").decode()[:limit]
+
+
 def settlement(action: Any, by: str, reason: str, now: int) -> Settlement:
-    by, reason = (text.encode(errors="backslashreplace").decode() for text in (by, reason))
-    return Settlement(action, by[:200], reason[:MAX_REASON], now)
+    return Settlement(action, storable(by, MAX_NAME), storable(reason, MAX_REASON), now)
 
 
 async def ask(function: Reconcile, operation: Operation) -> Any:
@@ -48,7 +53,7 @@ async def reconcile(run: Run, function: Reconcile, *, for_retry: bool) -> Litera
         return "overtaken"
     if verdict is None:
         return "unsure"
-    reporter.case("reconciled", run.name, record, verdict.action)
+    reporter.case("reconciled", run.name, record, verdict.action, by=verdict.by, reason=verdict.reason)
     return "settled"
 
 

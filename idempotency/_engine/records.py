@@ -22,6 +22,7 @@ class Seen(Struct, frozen=True, gc=False):
     version: bytes
     record: Record
     now: int
+    written: int = 0  # When the store took this version. Known only for a record that was read.
 
 
 class Removal(Enum):
@@ -63,7 +64,7 @@ async def read(store: Backend, name: str) -> Seen | None:
 
 
 def as_seen(store: Backend, name: str, entry: Entry) -> Seen:
-    return Seen(entry.version, from_entry(store, name, entry), entry.now)
+    return Seen(entry.version, from_entry(store, name, entry), entry.now, entry.written)
 
 
 def to_write(

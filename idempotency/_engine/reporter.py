@@ -6,7 +6,7 @@ import inspect
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from idempotency._core import transitions
@@ -27,6 +27,14 @@ _WARNINGS = {
 # One bug can open thousands of cases. Past this many lines of one kind in a window, the log only counts them.
 _LINES = 20
 _WINDOW = 60
+
+
+def hooks_from(on_event: Hook | Iterable[Hook] | None) -> list[Hook]:
+    """The hooks that an `on_event` argument gives."""
+    hooks = list(on_event) if isinstance(on_event, Iterable) else [] if on_event is None else [on_event]
+    if not all(map(callable, hooks)):
+        raise TypeError(f"on_event must be a function or a list of functions, not {on_event!r}")
+    return hooks
 
 
 class Reporter:
@@ -50,7 +58,13 @@ class Reporter:
             except Exception:
                 self.error("An on_event hook failed", exc_info=True)
 
-    def case(self, kind: Kind, name: str, record: Record, cause: str) -> None:
+    async def wait_for_hooks(self, seconds: float) -> None:
+        """Give the async hooks that are running on this event loop time to end."""
+        loop = asyncio.get_running_loop()
+        if running := [task for task in list(self._running) if task.get_loop() is loop]:
+            await asyncio.wait(running, timeout=seconds)
+
+    def case(self, kind: Kind, name: str, record: Record, cause: str, **details: Any) -> None:
         if kind in _WARNINGS:
             message = f"Operation %s (key %r, %r) {_WARNINGS[kind]}."
             # Every conflict is logged, because nothing else records it.
@@ -65,6 +79,7 @@ class Reporter:
             operation=name,
             key=record.key,
             caller=record.caller,
+            **details,
         )
 
     def opened(self, name: str, record: Record) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from starlette.requests import Request
 
 from idempotency._engine.engine import Engine
-from idempotency._engine.reporter import Hook, Reporter
+from idempotency._engine.reporter import Hook, Reporter, hooks_from
 from idempotency._http.request.headers import Roles
 from idempotency._http.response.problems import PROBLEMS, Problem
 from idempotency._http.routing.rules import Rules
@@ -36,9 +36,7 @@ class Settings:
         _one_of("in_flight_status", in_flight_status, 409, 425)
         _one_of("mismatch_status", mismatch_status, 409, 422)
         _one_of("on_store_error", on_store_error, "refuse", "run")
-        hooks = list(on_event) if isinstance(on_event, Iterable) else [] if on_event is None else [on_event]
-        if not all(map(callable, hooks)):
-            raise TypeError(f"on_event must be a function or a list of functions, not {on_event!r}")
+        hooks = hooks_from(on_event)
 
         self.rules = rules
         self.caller = caller

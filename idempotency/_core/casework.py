@@ -1,0 +1,62 @@
+"""The rules for an operator's work other than settling: assigning, releasing in bulk and purging."""
+
+from msgspec.structs import replace
+
+from idempotency._core.errors import ConflictError
+from idempotency._core.record import Assignment, Record
+from idempotency._core.transitions import CASES, HISTORY
+
+
+class HoldsSuccessError(ConflictError):
+    """A release was refused because the handler had answered with a success."""
+
+
+def holds_success(record: Record) -> bool:
+    """Whether an attempt that is in doubt had answered with a success. No other response of such a one is stored."""
+    return record.doubt and record.response is not None
+
+
+def refuse_if_succeeded(record: Record) -> None:
+    """A cause that proves that one case did nothing proves nothing of a case that raised it after its response."""
+    if record.response is not None and holds_success(record):
+        raise HoldsSuccessError(
+            f"It holds a success: its handler answered {record.response.status} before it failed, so it was passed "
+            "over. Check the target system, then confirm it, or release it on its own."
+        )
+
+
+def is_released(record: Record) -> bool:
+    """Whether a person or a reconcile function released the operation, and no attempt has run since.
+
+    A settlement clears the owner, and the next attempt sets it.
+    """
+    settlements = record.settlements
+    return record.state == "failed" and not record.owner and bool(settlements) and settlements[-1].action == "release"
+
+
+def may_purge(record: Record) -> bool:
+    """Whether deleting the record loses nothing that protects the operation or could finish it.
+
+    A retry runs whether it finds a released record or none. A kept request may be the only copy of the work.
+    """
+    return is_released(record) and not record.doubt and record.request is None
+
+
+def assignee(record: Record) -> str:
+    """Who has the case. Empty if nobody has."""
+    return record.assignments[-1].to if record.assignments else ""
+
+
+def assign(record: Record, assignment: Assignment, written: int) -> Record | None:
+    """The record with a new assignee, or None if it has that one already. `written` is when it was last written."""
+    if assignee(record) == assignment.to:
+        return None
+    if record.state not in (*CASES, "running"):
+        raise ConflictError(f"It is already {record.state}, so there is nothing to assign.")
+    record = replace(record, assignments=(*record.assignments, assignment)[-HISTORY:])
+    if record.state != "running":
+        return record
+    # A lease runs from the record's last write, so this write would renew it, perhaps for a worker that has died.
+    # Store only the time that is left. Workers of every release honour that, and the owner's next write undoes it.
+    left = written + record.terms.lease - assignment.at
+    return replace(record, terms=replace(record.terms, lease=left), full_lease=record.full_lease or record.terms.lease)
