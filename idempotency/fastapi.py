@@ -11,8 +11,7 @@ from idempotency._core.errors import missing_extra
 from idempotency._core.policy import Policy
 from idempotency._engine.operation import Operation
 from idempotency._http.exchange import NO_CALLER, Exchange
-from idempotency._http.middleware import EXCHANGE, SETTINGS, IdempotencyMiddleware
-from idempotency._http.openapi import describe
+from idempotency._http.middleware import EXCHANGE, SETTINGS, IdempotencyMiddleware, describe_in_schema
 from idempotency._http.routing.app_routes import Claimant, layers
 from idempotency._http.routing.rules import CLAIMANTS, SAFE_METHODS
 
@@ -109,4 +108,4 @@ def extend_openapi(app: ASGIApp) -> None:
     if not found:
         raise RuntimeError("extend_openapi needs the middleware: app.add_middleware(IdempotencyMiddleware, store=...)")
     for middleware in found:
-        describe(inner, middleware._settings)
+        describe_in_schema(middleware, inner)

@@ -1,6 +1,9 @@
+"""The ASGI middleware: it picks the requests to protect, and gives each of them to an `Exchange`."""
+
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from msgspec.structs import replace
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
@@ -20,7 +23,8 @@ from idempotency._http.request.headers import TICKET
 from idempotency._http.response.problems import problem_response
 from idempotency._http.response.unclaimed import hiding_set_outcome
 from idempotency._http.routing.app_routes import layers, router_of
-from idempotency._http.routing.rules import Rules
+from idempotency._http.routing.checkpoint import watch
+from idempotency._http.routing.rules import CLAIMANTS, Plan, Rules
 from idempotency._http.settings import Caller, Settings
 from idempotency.stores._store import Store
 
@@ -32,7 +36,29 @@ _OPERATION = "idempotency.operation"
 
 
 class IdempotencyMiddleware:
-    """Runs a request with an `Idempotency-Key` at most once, and replays its response to retries."""
+    """Runs a request with an `Idempotency-Key` at most once, and replays its response to retries.
+
+    Add it with `app.add_middleware(IdempotencyMiddleware, store=...)` before any other middleware, so that it is the
+    innermost, or wrap any ASGI app in it. An option with a senseless value raises `TypeError` or `ValueError`.
+
+    Args:
+        app: The ASGI app to protect. `add_middleware` passes it.
+        store: Where records are kept: a URL such as `redis://localhost:6379/0`, or a store from `open_store`.
+        caller: A function of the request, sync or async, that returns a stable id of the caller. Each caller then has
+            its own keys. It must authenticate, because nothing inside the middleware runs on a replay. By default all
+            callers share one key space, and a record answers only to the credentials that made it.
+        policy: The rules for every route.
+        routes: Policies by pattern, such as `{"POST /payments/{id}": Policy(required=True), "/search": None}`. The
+            first pattern that matches wins. Its policy overrides only the fields that it sets, and None exempts.
+        methods: The methods to protect. A pattern in `routes`, or the `Idempotent` dependency, can add others.
+        header: The request header that holds the key.
+        in_flight_status: The status for a duplicate of a request that is still running.
+        mismatch_status: The status for a key that comes back with another request or with other credentials.
+        on_store_error: What happens to a keyed request while the store is down. "refuse" answers 503. "run" runs the
+            handler without protection, and says so in the header `Idempotency-Unprotected`.
+        on_event: A function, or a list of functions, sync or async, that gets each `Event`.
+        openapi: Whether to add the key header and our responses to a FastAPI app's OpenAPI schema.
+    """
 
     def __init__(
         self,
@@ -48,8 +74,12 @@ class IdempotencyMiddleware:
         mismatch_status: Literal[409, 422] = 409,
         on_store_error: Literal["refuse", "run"] = "refuse",
         on_event: Hook | Iterable[Hook] | None = None,
+        openapi: bool = True,
     ) -> None:
+        if not isinstance(openapi, bool):
+            raise TypeError(f"openapi must be True or False, not {openapi!r}")
         self.app = app
+        self._openapi = openapi
         self._rules = Rules(policy, {} if routes is None else routes, methods)
         self._settings = Settings(
             store=store,
@@ -89,18 +119,48 @@ class IdempotencyMiddleware:
                 break
         if keyed or rules.keyless_matters:
             plan = rules.plan(scope)
+            if rules.watched is not None:
+                watch(scope, rules.watched, self._rewritten)
             if plan is None:
                 if keyed and _ticket(scope) is not None:
                     return await self._problem("redelivery_refused")(scope, receive, send)
             elif keyed or plan.policy.key or plan.policy.required:
-                exchange = scope[EXCHANGE] = Exchange.begin(self._settings, plan, scope, receive, send)
-                try:
-                    return await exchange.run(self.app)
-                finally:
-                    # An outer layer may call us again with this scope, and that call needs a claim of its own.
-                    del scope[EXCHANGE]
-                    scope[_OPERATION] = exchange.operation
+                return await self._protect(self.app, plan, scope, receive, send)
         await self.app(scope, receive, hiding_set_outcome(send))
+
+    async def _protect(self, app: ASGIApp, plan: Plan, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = scope[EXCHANGE] = Exchange.begin(self._settings, plan, scope, receive, send)
+        try:
+            await exchange.run(app)
+        finally:
+            # An outer layer may call us again with this scope, and that call needs a claim of its own.
+            del scope[EXCHANGE]
+            scope[_OPERATION] = exchange.operation
+
+    async def _rewritten(self, router: ASGIApp, seen: Scope, scope: Scope, receive: Receive, send: Send) -> None:
+        """Take a request that a middleware further in may have changed. `seen` is a copy to make a new plan from."""
+        rules = self._rules
+        plan = rules.plan(seen)
+        exchange: Exchange | None = scope.get(EXCHANGE)
+        if exchange is None:
+            # Without a pattern of its own, the new path must not undo an exemption that names the old one.
+            if plan is not None and plan.claimant is None and rules.lists(seen):
+                if plan.policy.key:
+                    plan = replace(plan, paths=plan.paths or (seen["path"],))
+                if plan.policy.key or plan.policy.required or any(self._is_ours(name) for name, _ in scope["headers"]):
+                    return await self._protect(router, plan, scope, receive, send)
+        elif exchange.settings is self._settings and rules.reaches_a_handler(seen):
+            if not exchange.claimed and exchange.plan.claimant not in seen[CLAIMANTS]:
+                raise RuntimeError(
+                    f"IdempotencyMiddleware left the claim to the Idempotent dependency of {exchange.plan.route}, but "
+                    "the request is going to another route. Add it inside any middleware that rewrites requests."
+                )
+            if plan is not None and plan.policy != exchange.plan.policy and rules.lists(seen):
+                self._settings.reporter.once(
+                    "A request did not get its policy from `routes`, because it was claimed under another path. "
+                    "Add IdempotencyMiddleware inside any middleware that rewrites requests."
+                )
+        await router(scope, receive, send)
 
     def _is_ours(self, name: bytes) -> bool:
         """Other names are remembered as they are spelled, which spares most requests this call."""
@@ -113,11 +173,10 @@ class IdempotencyMiddleware:
     def _see_app(self, scope: Scope) -> None:
         """Routes are complete only by the first request: an app may add some after us, or while it starts."""
         inner = list(layers(self.app))
-        router = router_of(self.app)
         owner = scope.get("app")
         if not any(each.cls is type(self) for each in getattr(owner, "user_middleware", ())):
             owner = inner[-1]
-        self._rules.see(router or router_of(owner))
+        self._rules.see(self.app if router_of(self.app) else router_of(owner) or self.app)
         self._has_seen_app = True
 
         reporter = self._settings.reporter
@@ -129,7 +188,8 @@ class IdempotencyMiddleware:
             )
         if unmatched := self._rules.unmatched():
             reporter.once("These `routes` patterns match no route of the app: %s", ", ".join(map(repr, unmatched)))
-        describe(owner, self._settings)
+        if self._openapi:
+            describe(owner, self._settings)
 
     def _closing(self, send: Send) -> Send:
         async def close_first(message: Message) -> None:
@@ -159,10 +219,19 @@ class IdempotencyMiddleware:
 
 
 def operation(request: HTTPConnection | Scope | Any) -> Operation | None:
-    """The operation that a request runs, or None if it is not protected. Takes any object with an ASGI `scope`."""
+    """The operation that a request runs, or None if it is not protected.
+
+    Args:
+        request: An ASGI scope, or any framework's request object that has one as its attribute `scope`.
+    """
     scope = getattr(request, "scope", request)
     found: Operation | None = scope[EXCHANGE].operation if EXCHANGE in scope else scope.get(_OPERATION)
     return found
+
+
+def describe_in_schema(middleware: IdempotencyMiddleware, app: Any) -> None:
+    """Make `app.openapi()` show what this middleware does, without waiting for a request."""
+    describe(app, middleware._settings)
 
 
 def _ticket(scope: Scope) -> bytes | None:

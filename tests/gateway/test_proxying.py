@@ -55,6 +55,25 @@ def test_a_path_that_could_mean_another_route_is_refused_and_leaves_the_key_alon
     assert gateway.ask("POST", "/payments", key=key).status_code == 201
 
 
+@pytest.mark.parametrize("target", ["/payments/", "/Payments", "/PAYMENTS/", "//payments/", "/%50ayments"])
+def test_a_spelling_that_the_upstream_may_accept_gets_the_routes_rules(gateway, node, target, key):
+    assert gateway.ask("POST", target).json()["code"] == "key_missing"
+    assert [gateway.ask("POST", target, key=key).status_code for _ in range(2)] == [201, 201]
+    assert [entry["url"] for entry in node.seen()] == [target]
+
+
+def test_a_path_whose_parameter_hides_another_spelling_is_refused(gateway, node):
+    assert gateway.ask("POST", "/Payments/;x").json()["code"] == "request_invalid"
+    assert node.seen() == []
+
+
+@pytest.mark.parametrize("target", ["/Public/x", "/public"])
+def test_an_exemption_covers_only_its_own_spelling(gateway, node, target, key):
+    for _ in range(2):
+        gateway.ask("POST", target, key=key)
+    assert len(node.seen()) == 1
+
+
 @pytest.mark.parametrize("method", ["post", "CONNECT"])
 def test_a_method_that_would_not_arrive_as_sent_is_refused(gateway, node, method):
     assert gateway.ask(method, "/payments").status_code == 400

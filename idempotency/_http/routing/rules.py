@@ -70,9 +70,9 @@ class Rules:
             *((route.methods or set()) - SAFE_METHODS for route in claimed),
         )
         # Where all routes have one plan, it does not matter which of them a rewritten path leads to.
-        self.looks_twice = self.app_routes is not None and bool(claimed or patterns)
-        if self.app_routes is not None and self.looks_twice:
-            install_checkpoints(self.app_routes)
+        self.watched = self.app_routes if claimed or patterns else None
+        if self.watched is not None:
+            install_checkpoints(self.watched)
 
     def see_again(self) -> None:
         self.see(self._app)
@@ -94,6 +94,13 @@ class Rules:
             paths = self._paths(scope, guess, route, claimants)
             return plan if paths == (scope["path"],) else replace(plan, paths=paths)
         return plan
+
+    def lists(self, scope: Scope) -> bool:
+        """Whether a pattern in `routes` covers this request."""
+        return any(self._patterns.find(self.framework, scope))
+
+    def reaches_a_handler(self, scope: Scope) -> bool:
+        return self.framework.handler(scope) is not None
 
     def unmatched(self) -> list[str]:
         """The patterns that no route of the app can match. Empty if we can't see all its routes."""
