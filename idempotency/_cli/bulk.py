@@ -70,13 +70,14 @@ async def apply(
 ) -> int:
     """A case that can't be changed is reported and passed over. A store that fails stops the rest."""
     changed = conflicts = successes = 0
-    console = Console(stderr=True)
+    # Older releases of rich print a line break for a bar that is disabled, so the console is silenced too.
+    shown = Console(stderr=True).is_interactive
     progress = Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
-        console=console,
+        console=Console(stderr=True, quiet=not shown),
         transient=True,
-        disable=not console.is_interactive,
+        disable=not shown,
         redirect_stdout=False,
         redirect_stderr=False,
     )

@@ -67,6 +67,7 @@ def shared_options(function: Callable[..., Coroutine[Any, Any, int | None]]) -> 
     return command
 
 
+# These parsers raise BadParameter. For a ValueError, older releases of click print the value and not our message.
 def duration(text: str) -> float:
     """Seconds, from "90", "5m", "1h30m" or "2 days"."""
     text = "".join(str(text).lower().split())
@@ -74,21 +75,21 @@ def duration(text: str) -> float:
         text += "s"
     parts = re.findall(r"([0-9]{1,9}(?:\.[0-9]+)?)([a-z]+)", text)
     if not parts or "".join(map("".join, parts)) != text or any(unit not in _UNITS for _, unit in parts):
-        raise ValueError("give a duration such as 90s, 5m, 1h30m or 2d.")
+        raise click.BadParameter("give a duration such as 90s, 5m, 1h30m or 2d.")
     return sum(float(number) * _UNITS[unit] for number, unit in parts)
 
 
 def words(text: str) -> str:
     # An unset shell variable must not widen a filter, or stand as a reason.
     if not text.strip():
-        raise ValueError("it can't be empty.")
+        raise click.BadParameter("it can't be empty.")
     return text
 
 
 def header(text: str) -> tuple[str, str]:
     name, colon, value = text.partition(":")
     if not colon or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name.strip(), re.ASCII) or not value.isprintable():
-        raise ValueError("write it as 'Name: value'.")  # Without the text: it is likely a credential.
+        raise click.BadParameter("write it as 'Name: value'.")  # Without the text: it is likely a credential.
     return name.strip().lower(), value.strip()
 
 
