@@ -51,7 +51,7 @@ async def identify(
     trace_id: str,
 ) -> tuple[str, Record]:
     """The operation's id, and the record that its first attempt would make."""
-    policy, method, path = plan.policy, scope["method"], scope["path"]
+    policy, method, path = plan.policy, scope["method"], plan.paths[0] if plan.paths else scope["path"]
     ticket = key = None
     if TICKET in headers.found:
         if (ticket := redelivery.read_ticket(headers.found[TICKET])) is None:
