@@ -41,6 +41,15 @@ class StoredResponse(Struct, array_like=True, frozen=True, gc=False):
     deflated: bool = False
 
 
+class Redirect(Struct, array_like=True, frozen=True, gc=False):
+    """An earlier request under the same key, which was sent on to another address. Its handler may have `acted`."""
+
+    fingerprint: bytes
+    path: str
+    response: StoredResponse
+    acted: bool
+
+
 class KeptRequest(Struct, array_like=True, frozen=True, gc=False):
     target: bytes
     headers: Headers
@@ -89,6 +98,8 @@ class Record(Struct, omit_defaults=True, frozen=True, gc=False):
     notes: bytes = field(name="n", default=b"")
     erased: bool = field(name="e", default=False)
     terms: Terms = field(name="T", default=DEFAULT_TERMS)
+    # A worker that doesn't know this member drops it. A request that repeats one of them is then refused, never run.
+    redirects: tuple[Redirect, ...] = field(name="v", default=())
 
     # An operation that succeeds at its first attempt drops all that follows.
     route: str = field(name="R", default="")

@@ -75,6 +75,11 @@ def outcome_of(record: Record) -> str:
     return record.state
 
 
+def had_no_effect(record: Record) -> bool:
+    """Whether the operation was declined and nothing under its key took effect, so that a new key is safe."""
+    return outcome_of(record) == "declined" and not any(redirect.acted for redirect in record.redirects)
+
+
 def is_overdue(record: Record, now: int) -> bool:
     return record.state == "running" and now >= record.started + record.terms.overdue_after
 
@@ -100,6 +105,7 @@ def replays(record: Record, claim: Record) -> bool:
         and record.response is not None
         and record.response.body is not None
         and not claim.ticket
+        and not claim.redirects
         and _mismatch(record, claim) is None
     )
 
@@ -113,14 +119,26 @@ def _mismatch(record: Record, claim: Record) -> Decision | None:
     return None
 
 
+def _follows(claim: Record, record: Record) -> bool:
+    """Whether `record` holds the redirect that `claim` has followed. The claim then takes the key over."""
+    return (
+        record.state in ("done", "declined")
+        and len(claim.redirects) == len(record.redirects) + 1
+        and claim.redirects[-1].response == record.response
+        and claim.redirects[-1].fingerprint == record.fingerprint
+    )
+
+
 def arrive(record: Record, claim: Record, now: int, *, can_check: bool) -> tuple[Decision, Record | None]:
     """What to do with a request whose key has a record, and what to write first, if anything."""
+    if _follows(claim, record):
+        return "run", replace(claim, created=now, started=now)
     if mismatch := _mismatch(record, claim):
         return mismatch, None
 
     match record.state:
         case "done" | "declined":
-            return "replay" if replays(record, claim) else "response_unavailable", None
+            return "replay" if replays(record, replace(claim, redirects=())) else "response_unavailable", None
         case "running":
             return "in_flight", None
         case "discarded":
@@ -197,7 +215,11 @@ def reported(running: Record, ending: Ending) -> Outcome:
 def end(running: Record, before: Record | None, ending: Ending, now: int) -> Record | None:
     """The record after an attempt. None means that there is none."""
     if ending.outcome == "rejected":
-        return undone(before)
+        # A rejection brings a response only if it is a redirect that can't be proved harmless. That is remembered,
+        # unless it would take the place of earlier attempts.
+        if ending.response is None or running.attempts or running.settlements:
+            return undone(before)
+        ending = replace(ending, outcome="declined")
 
     outcome = reported(running, ending)
     if outcome == "done" or outcome == "declined":
@@ -216,6 +238,7 @@ def end(running: Record, before: Record | None, ending: Ending, now: int) -> Rec
             ending.response,
             running.notes,
             terms=running.terms,
+            redirects=running.redirects,
         )
 
     record = _with_attempt(running, ending.outcome, ending.cause, now, ending.where)
@@ -322,4 +345,4 @@ def revoke_ticket(record: Record, ticket: bytes) -> Record | None:
 
 def erase(record: Record) -> Record:
     response = record.response and StoredResponse(record.response.status, [], None)
-    return replace(record, erased=True, response=response, request=None, notes=b"")
+    return replace(record, erased=True, redirects=(), response=response, request=None, notes=b"")

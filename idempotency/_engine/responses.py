@@ -54,3 +54,8 @@ def given_by_hand(response: object) -> StoredResponse:
         raise TypeError(
             f"response must be a Starlette response with a body, such as JSONResponse, not {type(response).__name__}"
         ) from None
+
+
+def header_value(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> str:
+    """The first header with this lower-case name, or an empty string."""
+    return next((value.decode("latin-1") for name, value in headers if name.lower() == wanted), "")

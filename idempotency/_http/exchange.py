@@ -11,21 +11,26 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from idempotency._core import transitions
 from idempotency._core.errors import StoreError, UnreadableError
 from idempotency._core.events import Kind
-from idempotency._core.record import Record
+from idempotency._core.record import Record, Redirect, StoredResponse
 from idempotency._core.transitions import Ending
 from idempotency._engine.claim import Claim, Denied, Replayed
 from idempotency._engine.operation import Operation
+from idempotency._engine.responses import header_value
 from idempotency._engine.run import Run
 from idempotency._http import tracing
 from idempotency._http.request.body import Body
 from idempotency._http.request.headers import RequestHeaders
 from idempotency._http.request.identify import call_hook, caller_name, identify
+from idempotency._http.response import redirects
 from idempotency._http.response.capture import Capture
-from idempotency._http.response.problems import Refusal, problem_response
+from idempotency._http.response.delivery import Delivery
+from idempotency._http.response.problems import FIRST_WAS_DECLINED, Refusal, problem_response
 from idempotency._http.response.replay import Replay, narrow_accept_encoding
 from idempotency._http.response.unclaimed import label_unclaimed
 from idempotency._http.routing.rules import Plan
 from idempotency._http.settings import Settings
+
+Answer = Run | Replayed | Denied | Redirect | Response
 
 NO_CALLER: Any = object()
 # With these, a response's body or its end would bypass us.
@@ -41,6 +46,7 @@ class Exchange(Struct, eq=False):
     _headers: RequestHeaders
     _body: Body
     _span: Any
+    _root_path: str  # As the request came to us. A router changes it in the scope when it enters a mount.
 
     # Once the claim is made, either the handler runs under `_capture`, or `answer` is sent in its place.
     answer: Response | Replay | None = None
@@ -53,7 +59,9 @@ class Exchange(Struct, eq=False):
     def begin(settings: Settings, plan: Plan, scope: Scope, receive: Receive, send: Send) -> "Exchange":
         headers = RequestHeaders(scope["headers"], settings.roles)
         body = Body(receive, plan.policy.max_request_bytes, headers.found.get(b"content-length"))
-        return Exchange(settings, plan, scope, receive, send, headers, body, tracing.current_span())
+        return Exchange(
+            settings, plan, scope, receive, send, headers, body, tracing.current_span(), scope.get("root_path", "")
+        )
 
     @property
     def operation(self) -> Operation | None:
@@ -92,7 +100,10 @@ class Exchange(Struct, eq=False):
             trace_id = tracing.trace_id(self._span, self._headers.found.get(b"traceparent"))
             name, record = await identify(settings, self.plan, self._scope, self._headers, self._body, caller, trace_id)
             wish = self._claim = Claim(name, record, self.plan.policy, settings.run_unprotected, self._receive)
-            answer = await settings.engine.begin(wish)
+            answer: Answer = await settings.engine.begin(wish)
+            if isinstance(answer, Denied) or (isinstance(answer, Replayed) and answer.record.state != "done"):
+                scope = {**self._scope, "root_path": self._root_path}
+                answer = await redirects.resolve(answer, wish, settings.engine, scope, settings.rules.framework)
         except Refusal as refusal:
             return self._refuse(refusal.code, detail=refusal.detail)
         except StoreError as error:
@@ -103,17 +114,29 @@ class Exchange(Struct, eq=False):
             return self._refuse("record_unreadable")
         self._follow(answer)
 
-    def _follow(self, answer: Run | Replayed | Denied) -> None:
+    def _follow(self, answer: Answer) -> None:
         if isinstance(answer, Run):
+            send = self._send
+            if self._span is not None:
+                send = tracing.annotating(self._span, send, "unprotected" if answer.unprotected else "ran", answer.name)
             self._run = answer
-            self._capture = Capture(self._scope, self._send, answer, self.plan.policy)
+            self._capture = Capture(
+                self._scope, Delivery(send), answer, self.plan.policy, self.settings.rules.framework
+            )
         elif isinstance(answer, Replayed):
-            response, outcome = answer.record.response, answer.record.state
-            assert response is not None
-            self.answer = Replay(response.status, response, outcome, self._headers.found.get(b"accept-encoding", b""))
-            self._report("replayed", outcome, response.status)
-        else:
+            assert answer.record.response is not None
+            self._replay(answer.record.response, answer.record.state)
+        elif isinstance(answer, Denied):
             self._refuse_for(answer.code, answer.record)
+        elif isinstance(answer, Redirect):
+            self._replay(answer.response, "done" if answer.acted else "rejected")
+        else:
+            self.answer = answer
+            self._report("refused", "rejected", answer.status_code)
+
+    def _replay(self, response: StoredResponse, outcome: str) -> None:
+        self.answer = Replay(response.status, response, outcome, self._headers.found.get(b"accept-encoding", b""))
+        self._report("replayed", outcome, response.status)
 
     async def abandon(self) -> None:
         """Give the claim back, because the handler will not be reached."""
@@ -176,11 +199,12 @@ class Exchange(Struct, eq=False):
 
     def _refuse_for(self, code: str, record: Record) -> None:
         outcome = transitions.outcome_of(record)
-        if code == "payload_mismatch":
+        if code == "payload_mismatch" and transitions.had_no_effect(record):
+            self._refuse(code, outcome, FIRST_WAS_DECLINED, original_outcome=outcome)
+        elif code == "payload_mismatch":
             self._refuse(code, original_outcome=outcome)
         elif code == "response_unavailable":
-            headers = record.response.headers if record.response else []
-            location = next((value.decode("latin-1") for name, value in headers if name.lower() == b"location"), None)
+            location = header_value(record.response.headers if record.response else [], b"location") or None
             self._refuse(code, outcome, location=location, original_status=record.response and record.response.status)
         elif code in ("parked", "discarded"):
             self._refuse(code, outcome)
@@ -197,6 +221,8 @@ class Exchange(Struct, eq=False):
         problem = problem._replace(outcome=outcome or problem.outcome, detail=detail or problem.detail)
         if outcome == "declined":
             problem = problem._replace(next="fix_request")
+        if code == "in_flight" and self.plan.policy.in_flight_status:
+            problem = problem._replace(status=int(self.plan.policy.in_flight_status))
         self.answer = problem_response(code, problem, operation=self._name, **members)
         self._report("refused", problem.outcome, problem.status, code=code)
 

@@ -70,7 +70,7 @@ class IdempotencyMiddleware:
         routes: Mapping[str, Policy | None] | None = None,
         methods: Iterable[str] = ("POST", "PATCH"),
         header: str = "Idempotency-Key",
-        in_flight_status: Literal[409, 425] = 409,
+        in_flight_status: Literal[409, 425, 429, 503] = 409,
         mismatch_status: Literal[409, 422] = 409,
         on_store_error: Literal["refuse", "run"] = "refuse",
         on_event: Hook | Iterable[Hook] | None = None,
@@ -110,7 +110,7 @@ class IdempotencyMiddleware:
         if scope["method"] not in rules.methods:
             if scope["method"] == "OPTIONS" and (ticket := _ticket(scope)) is not None:
                 return await (await self._probe(ticket))(scope, receive, send)
-            return await self.app(scope, receive, send)
+            return await self.app(scope, receive, hiding_set_outcome(send))
 
         keyed, others = False, self._other_headers
         for name, _ in scope["headers"]:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from starlette.requests import Request
 
+from idempotency._core.policy import IN_FLIGHT_STATUSES
 from idempotency._engine.engine import Engine
 from idempotency._engine.reporter import Hook, Reporter, hooks_from
 from idempotency._http.request.headers import Roles
@@ -33,7 +34,7 @@ class Settings:
             raise TypeError(f"caller must be a function of the request, not {caller!r}")
         if not isinstance(header, str) or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", header, re.ASCII):
             raise ValueError(f"header must be the name of an HTTP header, not {header!r}")
-        _one_of("in_flight_status", in_flight_status, 409, 425)
+        _one_of("in_flight_status", in_flight_status, *IN_FLIGHT_STATUSES)
         _one_of("mismatch_status", mismatch_status, 409, 422)
         _one_of("on_store_error", on_store_error, "refuse", "run")
         hooks = hooks_from(on_event)

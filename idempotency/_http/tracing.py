@@ -2,7 +2,12 @@
 
 import re
 import sys
+from collections.abc import Awaitable
 from typing import Any
+
+from starlette.types import Message, Send
+
+from idempotency._engine.responses import header_value
 
 _TRACEPARENT = re.compile(rb"\s*[0-9a-f]{2}-([0-9a-f]{32})-")
 
@@ -24,3 +29,15 @@ def trace_id(span: Any, traceparent: bytes | None) -> str:
 def annotate(span: Any, **attributes: str | None) -> None:
     if span.is_recording():
         span.set_attributes({f"idempotency.{name}": value for name, value in attributes.items() if value})
+
+
+def annotating(span: Any, send: Send, decision: str, operation: str) -> Send:
+    """Annotate the span when the response starts, because instrumentation ends it with the response's last message."""
+
+    def send_annotated(message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            outcome = header_value(message["headers"], b"idempotency-outcome")
+            annotate(span, decision=decision, outcome=outcome, operation=operation)
+        return send(message)
+
+    return send_annotated

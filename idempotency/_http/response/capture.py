@@ -1,230 +1,219 @@
 """The `send` and `receive` of a handler that runs under a lease.
 
 The result is stored before the message that completes the response goes out, so whoever has seen a whole response
-gets a replay.
+gets a replay. A capture is in one of these states:
 
-Two kinds of response can be followed at once by an exception that changes their meaning. A stream of no declared
-length is closed cleanly by an inner BaseHTTPMiddleware, even when it broke off. An error that frees the key may
-be an exception handler's rendering of a crash. Their last message waits until the app returns, or for a moment if
-it has background tasks to run.
+    waiting -> responding -> delivered
+                   '-> held -----^
+
+- `waiting`: the handler has sent nothing.
+- `responding`: the response has started, and is not complete.
+- `held`: the response is complete, but its result is not stored and its last message has not gone out.
+- `delivered`: the response is complete, and nothing but storing its result keeps it from the client.
+
+Two kinds of response are held, because an exception that follows at once changes their meaning. A stream of no
+declared length is closed cleanly by an inner BaseHTTPMiddleware, even when it broke off. An error that frees the key
+may be an exception handler's rendering of a crash. They wait until the app returns, or for a moment if it has
+background tasks to run.
+
+The app can return or raise in any state, and `returned` and `raised` then decide how the attempt ends. The other jobs
+have objects of their own: a `Recording` reads the response, a `Delivery` sends it, a `Hold` delays its end, and a
+`Departure` keeps a disconnect from the app.
 """
 
-import asyncio
-import contextlib
 from time import perf_counter
+from typing import Literal
 
-from msgspec import Struct, field
-from starlette.types import Message, Receive, Scope, Send
+from msgspec import Struct
+from msgspec.structs import replace
+from starlette.types import Message, Receive, Scope
 
 from idempotency._core.errors import StoreError
-from idempotency._core.policy import Policy, terms_of
-from idempotency._core.record import OUTCOMES, Headers, Outcome, StoredResponse
+from idempotency._core.policy import Policy
+from idempotency._core.record import Outcome, StoredResponse
 from idempotency._core.transitions import Ending
 from idempotency._engine import responses
 from idempotency._engine.blame import blame
 from idempotency._engine.run import Run
-from idempotency._http.response import outcomes
-
-# An exception takes some turns of the event loop to reach us, and on a busy loop they outlast any fixed time.
-_MOMENT = 0.05
-_TURNS = 30
-_LABELS = {outcome: (b"idempotency-outcome", outcome.encode()) for outcome in OUTCOMES}
-_NOTABLE = responses.NOT_STORED | {b"content-length"}
+from idempotency._http.response import redirects
+from idempotency._http.response.delivery import Delivery, Departure, Hold
+from idempotency._http.response.recording import Recording, start_recording
+from idempotency._http.routing.frameworks import Framework
 
 
 class Capture(Struct, eq=False):
+    """`outcome` is what the client is told. It, `cause` and `store_seconds` are final once the app has ended."""
+
     _scope: Scope
-    _send: Send
+    _delivery: Delivery
     _run: Run
     _policy: Policy
+    _framework: Framework
 
-    status: int | None = None
     outcome: Outcome = "unknown"
     cause: str = ""
     store_seconds: float = 0.0
-    _own_outcome: Outcome = "unknown"
-    _explicit: bool = False
-    _length: int | None = None
-    _size: int = 0
-    _start: Message | None = None
-    _headers: Headers = field(default_factory=list)
-    _chunks: list[bytes] = field(default_factory=list)
-    _response: StoredResponse | None = None
-    _complete: bool = False
-    _ended: bool = False
-    _held: list[Message] | None = None
-    _releasing: asyncio.Task[None] | None = None
-    _timer: asyncio.Handle | None = None
-    _gone_at: float | None = None
-    _finished: asyncio.Event | None = None
+    _state: Literal["waiting", "responding", "held", "delivered"] = "waiting"
+    _recording: Recording | None = None
+    _hold: Hold | None = None
+    _departure: Departure | None = None
+
+    @property
+    def status(self) -> int | None:
+        return None if self._recording is None else self._recording.status
 
     async def send(self, message: Message) -> None:
-        kind = message["type"]
-        if self._complete:
-            if self._held is not None:
-                self._held.append(message)
+        kind, state, recording = message["type"], self._state, self._recording
+        if state == "responding" and kind == "http.response.body":
+            assert recording is not None
+            if recording.add(message):
+                return await self._complete(recording, message)
+            if recording.too_large:  # No retry can get this body, so the client sets the pace and may stop it.
+                self._tell_of_departure(0)
+                await self._delivery.send(message, self.outcome)
             else:
-                await self._forward(message)
-        elif kind == "http.response.body" and self.status is not None:
-            chunk = message.get("body", b"")
-            self._size += len(chunk)
-            if self._size <= self._policy.max_response_bytes:
-                self._chunks.append(chunk if type(chunk) is bytes else bytes(chunk))
-            else:
-                self._chunks.clear()
-                self._stop_withholding()
-            whole = not message.get("more_body") if self._length is None else self._size >= self._length
-            await (self._completed_by(message) if whole else self._forward(message))
-        elif kind == "http.response.start":
-            self._read_start(message)
-            if self._length is None:  # A stream's client may be waiting for the headers alone.
-                await self._forward(None)
+                await self._delivery.queue(message.get("body", b""), self.outcome)
+        elif state == "waiting" and kind == "http.response.start":
+            recording = self._start(message)
+            if recording.length is not None:
+                return
+            self._tell_of_departure(self._patience())
+            await self._delivery.send(None, self.outcome)  # A stream's client may be waiting for the headers alone.
+        elif state == "held":
+            assert self._hold is not None
+            return self._hold.messages.append(message)
         else:
-            await self._forward(message)
+            await self._delivery.send(message, self.outcome)
+        if self._delivery.error is not None and state != "delivered" and self._client_left().due:
+            raise self._delivery.error
 
     async def disconnect(self, receive: Receive) -> Message:
-        """Withhold the client's departure, so that a stream finishes and its retry can be answered.
-
-        An endless stream must still stop: we give up when it is too large to store, or after one lease.
-        """
+        """Withhold the client's departure, so that the handler finishes and its retry can be answered."""
         message = await receive()
-        if message["type"] == "http.disconnect" and (patience := self._patience()) > 0:
-            self._finished = self._finished or asyncio.Event()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    await self._finished.wait()
+        if message["type"] == "http.disconnect" and (self._run.result is None or self._state == "held"):
+            await self._client_left().wait()
         return message
 
     async def returned(self) -> None:
-        if self._held is not None or self._releasing is not None:
-            await self._release()
-        elif not self._complete:
-            if self._length == 0:
-                await self._completed_by(None)
-                return
-            await self._end(Ending("unknown", "response cut off" if self.status else "no response"))
+        recording = self._recording
+        if self._hold is not None:
+            await self._hold.release()
+        elif self._state == "responding" and recording is not None and recording.length == 0:
+            await self._complete(recording, None)
+        elif self._state != "delivered":
+            await self._end(Ending("unknown", "no response" if recording is None else "response cut off"))
+            await self._wind_up()
+        elif self._run.result is None and recording is not None:  # The app cancelled its own last `send`.
+            await self._end(self._ending(recording))
 
     async def raised(self, error: BaseException) -> None:
-        cancelled = not isinstance(error, Exception)
-        cause, where = blame(error)
-
-        if self._timer is not None:
-            self._timer.cancel()
-        if self._releasing is not None and not cancelled:
-            await self._release()
-        response = self._response
-        if self._length is None:  # It may have been cut off, so neither this client nor a retry may take it as whole.
-            response = response and StoredResponse(response.status, response.headers, None)
-            if self._held is not None and self._own_outcome == "done" and not self._explicit:
-                self._held.clear()
-
-        if self._complete and self._explicit and self._own_outcome == "done":
-            ending = Ending("done", self._status_cause(), response)
-        elif self._complete and self._own_outcome == "done":
-            ending = Ending("unknown", cause, response, where=where)
-            self._run.keeper.reporter.warn(
-                "Operation %s raised %s after its response, so it is unknown: its commit may have failed. If what "
-                "follows the response can't undo it, set Idempotency-Set-Outcome: done on the response.",
-                self._run.name,
-                cause,
-            )
-        else:
-            ending = Ending("unknown", cause, where=where)
-
-        if cancelled:  # Every await would be cancelled again.
-            if self._releasing is not None:
-                self._releasing.cancel()
-            self._decide(ending)
+        hold = self._hold
+        if not isinstance(error, Exception):  # It is a cancellation, so every await would be cancelled again.
+            self._decide(self._ending_after(error))
             self._run.save_later()
+            if hold is not None:
+                hold.cancel()
+            self._delivery.abandon()
             return
-        held, self._held = self._held, None
-        await self._end(ending)
-        for message in held or ():
-            await self._forward(message)
 
-    def _read_start(self, message: Message) -> None:
-        status = self.status = message["status"]
-        sent: Headers = []
-        stored = self._headers
-        said = []
-        has_connection = False
-        for header in message.get("headers", ()):
-            name, value = header
-            lower = name.lower()
-            if lower not in _NOTABLE:
-                stored.append(header)
-            elif lower == b"content-length":
-                stored.append(header)
-                if value.strip().isdigit():
-                    self._length = int(value)
-            elif lower in responses.OURS:
-                if lower == b"idempotency-set-outcome":
-                    said.append(value)
-                continue
-            elif lower == b"connection":
-                has_connection = True
-            sent.append(header)
-        if has_connection:
-            self._headers = responses.replayable(sent)
-        if status in (204, 304) or self._scope["method"] == "HEAD":
-            self._length = 0
+        # The hold may be sending to a client that has stopped reading, so the ending is stored before we wait for it.
+        if hold is not None:
+            hold.stop_timer()
+        ending = self._ending_after(error)
+        try:
+            await self._end(ending)
+            if hold is not None and hold.is_releasing:
+                await hold.release()
+            elif hold is not None and not self._may_be_cut_off(ending):
+                await self._deliver(hold.messages)
+            await self._wind_up()
+        finally:
+            self._delivery.abandon()
 
-        self._explicit = bool(said)
-        if said:
-            self._own_outcome = outcomes.set_by_handler(said)
-        else:
-            self._own_outcome = outcomes.by_status(status, sent, self._policy, self._scope)
-        self.outcome = self._own_outcome
+    def _start(self, message: Message) -> Recording:
+        recording, headers = start_recording(message, self._policy, self._scope, self._framework)
+        self._state, self._recording, self.outcome = "responding", recording, recording.outcome
         if self._run.running.doubt:
-            self.outcome = self._run.reported(self._ending())
-        self._start = {**message, "headers": sent}
+            self.outcome = self._run.reported(self._ending(recording))
+        if self._run.unprotected:
+            headers.append((b"idempotency-unprotected", b"true"))
+        self._delivery.start = {**message, "headers": headers}
+        return recording
 
-    async def _completed_by(self, message: Message | None) -> None:
-        assert self.status is not None
-        self._complete = True
-        if self._own_outcome in ("done", "declined"):
-            body = b"".join(self._chunks) if self._size <= self._policy.max_response_bytes else None
-            self._response = StoredResponse(self.status, self._headers, body)
-            if self._size >= responses.LARGE:
-                self._response = await responses.compressed(self._response)
-        self._chunks.clear()
-
-        if message is not None and (self._length is None or self._own_outcome in ("rejected", "failed")):
-            self._held = [message]
-            self._timer = asyncio.get_running_loop().call_later(_MOMENT, self._release_in_background)
+    async def _complete(self, recording: Recording, last: Message | None) -> None:
+        self._state = "delivered"
+        if recording.outcome in ("done", "declined") or self._is_unproven_redirect(recording):
+            recording.keep()
+            if recording.size >= responses.LARGE:
+                await recording.compress()
+        if last is not None and (recording.length is None or recording.outcome in ("rejected", "failed")):
+            self._state, self._hold = "held", Hold([last], self._release)
             return
-        await self._end(self._ending())
-        await self._forward(message)
-        self._stop_withholding()
+        await self._end(self._ending(recording))
+        await self._delivery.send(last, self.outcome)
+        if self._departure is not None:
+            self._departure.tell_within(0)
 
-    def _release_in_background(self, turns: int = _TURNS) -> None:
-        if turns:
-            self._timer = asyncio.get_running_loop().call_soon(self._release_in_background, turns - 1)
-        else:
-            self._releasing = asyncio.create_task(self._deliver_held())
+    async def _release(self, messages: list[Message]) -> None:
+        assert self._recording is not None
+        if self._run.result is None:  # Otherwise an exception came just after the release began.
+            await self._end(self._ending(self._recording))
+        await self._deliver(messages)
 
-    async def _release(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        releasing, self._releasing = self._releasing, None
-        await (releasing or self._deliver_held())
+    async def _deliver(self, messages: list[Message]) -> None:
+        while messages:  # The app may add to them meanwhile.
+            await self._delivery.send(messages.pop(0), self.outcome)
+        self._state = "delivered"
+        self._tell_of_departure(0)
 
-    async def _deliver_held(self) -> None:
-        await self._end(self._ending())
-        while self._held:
-            await self._forward(self._held.pop(0))
-        self._held = None
-        self._stop_withholding()
+    async def _wind_up(self) -> None:
+        """The app has ended. A client that is still there gets what was sent of an incomplete response."""
+        if self._departure is None:
+            await self._delivery.flush()
+        self._delivery.abandon()
+        self._tell_of_departure(0)
 
-    def _ending(self) -> Ending:
-        bare_conflict = self.status == 409 and not self._explicit and 409 not in self._policy.outcomes
-        return Ending(self._own_outcome, self._status_cause(), self._response, bare_conflict)
+    # How the attempt ends.
 
-    def _status_cause(self) -> str:
-        return f"status {self.status}"
+    def _ending(self, recording: Recording) -> Ending:
+        bare_conflict = recording.status == 409 and not recording.explicit and 409 not in self._policy.outcomes
+        return Ending(recording.outcome, f"status {recording.status}", recording.response, bare_conflict)
+
+    def _ending_after(self, error: BaseException) -> Ending:
+        cause, where = blame(error)
+        recording = self._recording
+        if recording is None or self._state == "responding":
+            return Ending("unknown", cause, where=where)
+
+        outcome, response = recording.outcome, recording.response
+        if response is not None and recording.length is None:  # It may have been cut off, so no retry may get it.
+            response = StoredResponse(response.status, response.headers, None)
+        # Whatever the policy says, a crash that was rendered as an error must not free the key.
+        stands = outcome in ("done", "declined") or (outcome != "unknown" and self._state == "delivered")
+        if (stands and self._policy.on_late_error == "ignore") or (outcome == "done" and recording.explicit):
+            return replace(self._ending(recording), response=response)
+        if outcome != "done":
+            return Ending("unknown", cause, where=where)
+        self._run.keeper.reporter.warn(
+            "Operation %s raised %s after its response, so it is unknown: its commit may have failed. If what follows "
+            'the response can\'t undo it, use Policy(on_late_error="ignore") or set Idempotency-Set-Outcome: done.',
+            self._run.name,
+            cause,
+        )
+        return Ending("unknown", cause, response, where=where)
+
+    def _may_be_cut_off(self, ending: Ending) -> bool:
+        """Whether a held success must stay incomplete, so that its client doesn't take it as whole."""
+        return ending.outcome == "unknown" and self._recording is not None and self._recording.outcome == "done"
+
+    def _is_unproven_redirect(self, recording: Recording) -> bool:
+        """Whether a redirect counts as `rejected` only by its look. It is stored, so that it can't run twice."""
+        if recording.outcome != "rejected" or recording.status not in redirects.MOVED:
+            return False
+        owners_word = recording.explicit or recording.status in self._policy.outcomes
+        return not owners_word and not redirects.made_by_router(self._scope)
 
     def _decide(self, ending: Ending) -> None:
-        self._ended = True
         self.outcome, self.cause = self._run.reported(ending), ending.cause
         self._run.end(ending)
 
@@ -240,28 +229,20 @@ class Capture(Struct, eq=False):
             pass  # The client still gets its response, and the run keeps trying.
         self.store_seconds += perf_counter() - began
 
-    async def _forward(self, message: Message | None) -> None:
-        try:
-            if self._start is not None:
-                start, self._start = self._start, None
-                start["headers"].append(_LABELS[self.outcome])
-                if self._run.unprotected:
-                    start["headers"].append((b"idempotency-unprotected", b"true"))
-                await self._send(start)
-            if message is not None:
-                await self._send(message)
-        except OSError:  # How a server of ASGI 2.4 says that the client has left.
-            if not self._complete and self._patience() <= 0:
-                raise
+    # A client that has left.
+
+    def _client_left(self) -> Departure:
+        self._departure = self._departure or Departure(self._patience())
+        return self._departure
 
     def _patience(self) -> float:
-        """For how many more seconds the handler should carry on without its client."""
-        if (self._ended and self._held is None) or self._size > self._policy.max_response_bytes:
+        """For how many seconds from now the handler may carry on without its client. An endless one must stop."""
+        recording, terms = self._recording, self._run.running.terms
+        if recording is not None and recording.too_large:
             return 0
-        now = asyncio.get_running_loop().time()
-        self._gone_at = self._gone_at or now
-        return self._gone_at + terms_of(self._policy).lease / 1000 - now
+        is_stream = recording is not None and recording.length is None
+        return (terms.lease if is_stream else max(terms.lease, terms.overdue_after)) / 1000
 
-    def _stop_withholding(self) -> None:
-        if self._finished is not None:
-            self._finished.set()
+    def _tell_of_departure(self, within: float) -> None:
+        if self._departure is not None:
+            self._departure.tell_within(within)

@@ -116,6 +116,13 @@ PROBLEMS = {
 }
 
 
+# The detail of `payload_mismatch` when the first request is known to have had no effect.
+FIRST_WAS_DECLINED = (
+    "This key was first used with another method, path, query or body. That request was declined and had no effect, "
+    "so it is safe to send this one with a new key."
+)
+
+
 def type_of(code: str) -> str:
     return f"urn:asgi-idempotency:problem:{code}"
 

@@ -1,6 +1,5 @@
 """Sending a stored response again."""
 
-import asyncio
 import zlib
 
 from msgspec import Struct
@@ -8,6 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 from idempotency._core.policy import MIB
 from idempotency._core.record import Headers, StoredResponse
+from idempotency._engine.threads import in_thread
 
 _DECODABLE = frozenset((b"gzip", b"x-gzip", b"deflate"))
 _HARMLESS = _DECODABLE | {b"identity"}
@@ -15,6 +15,8 @@ _MARKS = {
     outcome: [(b"idempotent-replayed", b"true"), (b"idempotency-outcome", outcome.encode())]
     for outcome in ("done", "declined")
 }
+# A stored redirect that only corrects the address. Nothing was processed, so it is not marked as a replay.
+_MARKS["rejected"] = [(b"idempotency-outcome", b"rejected")]
 _USUAL = frozenset((b"gzip", b"gzip, deflate", b"gzip,deflate", b"identity"))
 
 
@@ -39,7 +41,7 @@ class Replay(Struct, gc=False):
         response = self._response
         headers, body = response.headers, response.body or b""
         if response.deflated:
-            body = await asyncio.to_thread(zlib.decompress, body)
+            body = await in_thread(zlib.decompress, body)
         if response.status >= 400:
             headers = [*_without(headers, b"x-should-retry"), (b"x-should-retry", b"false")]
         headers = headers + _MARKS[self._outcome]
@@ -61,7 +63,7 @@ class Replay(Struct, gc=False):
         # In pieces, because a small stored body can stand for a very large one.
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
         try:
-            piece = await asyncio.to_thread(inflater.decompress, body, MIB)
+            piece = await in_thread(inflater.decompress, body, MIB)
         except zlib.error:
             return False
         headers = _without(headers, b"content-encoding", b"content-length")
@@ -72,7 +74,7 @@ class Replay(Struct, gc=False):
             await send({"type": "http.response.body", "body": piece, "more_body": True})
             if inflater.eof:  # A gzip body may be several members, one after another.
                 inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-            piece = await asyncio.to_thread(inflater.decompress, rest, MIB)
+            piece = await in_thread(inflater.decompress, rest, MIB)
         await send({"type": "http.response.body", "body": piece + inflater.flush()})
         return True
 

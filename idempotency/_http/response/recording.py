@@ -1,0 +1,86 @@
+"""A handler's response as it goes by: what it says about the operation, and what of it will be stored."""
+
+from msgspec import Struct
+from starlette.types import Message, Scope
+
+from idempotency._core.policy import Policy
+from idempotency._core.record import Headers, Outcome, StoredResponse
+from idempotency._engine import responses
+from idempotency._http.response import outcomes
+from idempotency._http.routing.frameworks import Framework
+
+_NOTABLE = responses.NOT_STORED | {b"content-length"}
+
+
+class Recording(Struct, gc=False):
+    """One response, from its start message on."""
+
+    status: int
+    # What this response says, whatever became of earlier attempts, and whether the handler said it in a header.
+    outcome: Outcome
+    explicit: bool
+    # The declared length of the body. None for a stream that declares none.
+    length: int | None
+    _headers: Headers
+    _chunks: list[bytes]
+    _limit: int
+    size: int = 0
+    too_large: bool = False
+    # What is to be stored, once the response is complete.
+    response: StoredResponse | None = None
+
+    def add(self, message: Message) -> bool:
+        """Take in a body message, and return whether it completes the response."""
+        chunk = message.get("body", b"")
+        self.size += len(chunk)
+        if self.size <= self._limit:
+            self._chunks.append(chunk if type(chunk) is bytes else bytes(chunk))
+        else:
+            self.too_large = True
+            self._chunks.clear()
+        return not message.get("more_body") if self.length is None else self.size >= self.length
+
+    def keep(self) -> None:
+        """Put the complete response together as `response`."""
+        body = None if self.too_large else b"".join(self._chunks)
+        self._chunks.clear()
+        self.response = StoredResponse(self.status, self._headers, body)
+
+    async def compress(self) -> None:
+        if self.response is not None:
+            self.response = await responses.compressed(self.response)
+
+
+def start_recording(start: Message, policy: Policy, scope: Scope, framework: Framework) -> tuple[Recording, Headers]:
+    """Read a start message. Return the recording, and the headers that go to the client."""
+    status = start["status"]
+    sent: Headers = []
+    stored: Headers = []
+    said = []
+    length = None
+    has_connection = False
+    for header in start.get("headers", ()):
+        name, value = header
+        lower = name.lower()
+        if lower not in _NOTABLE:
+            stored.append(header)
+        elif lower == b"content-length":
+            stored.append(header)
+            if value.strip().isdigit():
+                length = int(value)
+        elif lower in responses.OURS:
+            if lower == b"idempotency-set-outcome":
+                said.append(value)
+            continue
+        elif lower == b"connection":
+            has_connection = True
+        sent.append(header)
+    if has_connection:  # It names further headers that are meant for this connection alone.
+        stored = responses.replayable(sent)
+    if policy.replay_cookies:
+        stored += [header for header in sent if header[0].lower() == b"set-cookie"]
+    if status in (204, 304) or scope["method"] == "HEAD":
+        length = 0
+
+    outcome = outcomes.set_by_handler(said) if said else outcomes.by_status(status, sent, policy, scope, framework)
+    return Recording(status, outcome, bool(said), length, stored, [], policy.max_response_bytes), sent
