@@ -75,7 +75,7 @@ def test_senseless_policy_names_its_option(option):
         {"routes": {"/a": True}},
         {"methods": "POST"},
         {"header": "Idempotency Key"},
-        {"in_flight_status": 429},
+        {"in_flight_status": 500},
         {"mismatch_status": 400},
         {"on_store_error": "ignore"},
         {"on_event": "log"},
