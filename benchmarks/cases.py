@@ -1,4 +1,4 @@
-"""What `status` and the first page of `cases` cost, as settled records and open cases pile up.
+"""What counting, listing and searching cost, as settled records and open cases pile up.
 
     .venv/bin/python -m benchmarks.cases [--settled 1000000] [--open 100000]
 
@@ -15,6 +15,8 @@ import tempfile
 import time
 
 from idempotency import Cases, open_store
+from idempotency._cases import browsing
+from idempotency._cases.filters import Filter
 from idempotency._core import transitions
 from idempotency._core.identity import operation_id
 from idempotency._core.record import Record, StoredResponse
@@ -56,13 +58,22 @@ async def measure(label, url, settled, opened):
     async def first_page():
         assert len([case async for case in cases.list(limit=50)]) == 50
 
+    async def search_by_key():
+        assert len([case async for case in cases.list(search="key-0", caller="acme")]) == 1
+
+    async def later_page(count):
+        """A page of 50 that begins halfway through the cases."""
+        middle = (await store._backend.due(count // 2))[-1]
+        return lambda: browsing.page(store._backend, Filter(), after=f"{middle.at}.{middle.name}")
+
     def command(name):
         line = [sys.executable, "-m", "idempotency", name, "--store", url, "--prefix", store._backend.prefix]
         return lambda: asyncio.to_thread(subprocess.run, line, check=True, capture_output=True)
 
     async def row(settled, opened, rounds):
         assert (await cases.status()).counts["unknown"] == opened
-        figures = [await milliseconds(work, rounds) for work in (cases.status, first_page)]
+        works = cases.status, first_page, await later_page(opened), search_by_key
+        figures = [await milliseconds(work, rounds) for work in works]
         figures += [await milliseconds(command(name), 3) for name in ("status", "cases")]
         print(f"| {label} | {settled:,} | {opened:,} | {' | '.join(figures)} |", flush=True)
 
@@ -84,8 +95,9 @@ def main():
         parser.error(f"--open must be at least {FEW}, and --settled at least 0")
 
     print("Median milliseconds. The two commands include starting Python.\n")
-    print("| Store | Settled | Open | `status()` | first 50 of `list()` | `idempotency status` | `idempotency cases` |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("| Store | Settled | Open | `status()` | first 50 of `list()` | a later page | search by key ", end="")
+    print("| `idempotency status` | `idempotency cases` |")
+    print("|---" + "|--:" * 8 + "|")
     with tempfile.TemporaryDirectory() as directory:
         with RedisServer(directory) as redis:
             asyncio.run(measure("Redis", redis.url, options.settled, options.open))

@@ -29,7 +29,7 @@ _GROUPS = 20
 )
 @shared_options
 async def status(shared: Shared, check: bool, older_than: float | None) -> int:
-    """Count open cases, by state, and by route, cause and place in the code."""
+    """Count open cases, by state and in groups."""
     if older_than is not None and not check:
         raise click.UsageError("--older-than needs --check. To list old cases, use `cases --older-than`.")
     async with open_cases(shared) as cases:

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from idempotency import Cases, open_store
 from idempotency.prometheus import Metrics
+from tests.cases.checkout import Checkout
 from tests.cases.shop import Shop, tenant
 from tests.support.asgi import client_for, eventually
 from tests.support.servers import Uvicorn
@@ -57,6 +58,14 @@ async def test_decisions_and_cases_are_counted_by_route_template(store):
     assert metric("store_duration_seconds_count") == 6
     assert metric("oldest_case_age_seconds") > 0 and metric("last_completed_timestamp_seconds") >= began
     assert "planted" not in metric.text
+
+
+async def test_groups_that_differ_only_in_place_make_one_series():
+    store = open_store("memory://")
+    for down in ("provider", "mail"):
+        await Checkout(store).post(down, down)
+    metric = await scrape(watched(store))
+    assert [s.value for s in metric.samples if s.name == "idempotency_open_cases_by_cause"] == [2]
 
 
 async def test_a_hung_store_shows_as_unreadable_and_does_not_hold_up_the_loop(own_redis):
