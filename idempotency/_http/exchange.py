@@ -1,5 +1,6 @@
 """One protected request, from its headers to its last byte. The middleware and the dependency both drive it."""
 
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -21,6 +22,7 @@ from idempotency._http import tracing
 from idempotency._http.request.body import Body
 from idempotency._http.request.headers import RequestHeaders
 from idempotency._http.request.identify import call_hook, caller_name, identify
+from idempotency._http.request.spellings import begin_under_any
 from idempotency._http.response import redirects
 from idempotency._http.response.capture import Capture
 from idempotency._http.response.delivery import Delivery
@@ -98,9 +100,12 @@ class Exchange(Struct, eq=False):
                     return self._reject_as(error)
             caller = None if caller is NO_CALLER else caller_name(caller)
             trace_id = tracing.trace_id(self._span, self._headers.found.get(b"traceparent"))
-            name, record = await identify(settings, self.plan, self._scope, self._headers, self._body, caller, trace_id)
-            wish = self._claim = Claim(name, record, self.plan.policy, settings.run_unprotected, self._receive)
-            answer: Answer = await settings.engine.begin(wish)
+            answer: Answer
+            if len(self.plan.paths) > 1:
+                wish, answer = await begin_under_any(settings.engine, self.plan, partial(self._wish, caller, trace_id))
+            else:
+                wish = await self._wish(caller, trace_id, self.plan)
+                answer = await settings.engine.begin(wish)
             if isinstance(answer, Denied) or (isinstance(answer, Replayed) and answer.record.state != "done"):
                 scope = {**self._scope, "root_path": self._root_path}
                 answer = await redirects.resolve(answer, wish, settings.engine, scope, settings.rules.framework)
@@ -113,6 +118,11 @@ class Exchange(Struct, eq=False):
             settings.reporter.error("The record of operation %s can't be read: %s.", self._name, error)
             return self._refuse("record_unreadable")
         self._follow(answer)
+
+    async def _wish(self, caller: str | None, trace_id: str, plan: Plan) -> Claim:
+        name, record = await identify(self.settings, plan, self._scope, self._headers, self._body, caller, trace_id)
+        self._claim = Claim(name, record, plan.policy, self.settings.run_unprotected, self._receive)
+        return self._claim
 
     def _follow(self, answer: Answer) -> None:
         if isinstance(answer, Run):

@@ -154,7 +154,7 @@ class Rules:
         if guess is not None:
             ends = [guess.spelling_of(path, framework.ignores_case) or path]
         else:
-            bare = plain(path.removesuffix("\n"))  # A router's regular expression overlooks that line break.
+            bare = plain(path.removesuffix("\n"))  # Older Starlette releases overlook a line break at the end.
             ends = [end for end in (bare, f"{bare}/") if end == path or framework.reach_one_handler(scope, path, end)]
         # A server's root path may be left out of a path. A mount's may not: without it, the path is another app's.
         root = framework.root(scope)
