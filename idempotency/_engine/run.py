@@ -51,10 +51,15 @@ class Run(Struct, eq=False):
         )
         return Run(keeper, name, running, before, record)
 
-    def hold(self, share: float = 1 / 3) -> None:
-        """Renew once this share of the lease has passed, or sooner if the attempt becomes overdue."""
+    def hold(self, share: float = 1 / 3, *, sent: float | None = None) -> None:
+        """Renew once this share of the lease has passed, or sooner if the attempt becomes overdue.
+
+        `sent` is the loop's time when the last write was begun. The lease runs from then, however late the reply came.
+        """
         terms = self.running.terms
         pause = terms.lease * share
+        if sent is not None:
+            pause = max(0, pause - (self.keeper.loop.time() - sent) * 1000)
         if "overdue" not in self._announced:
             pause = min(pause, self.running.started + terms.overdue_after + 10 - self.record.now())
         self.keeper.leases.hold(self, pause / 1000, terms.lease / 1000)
@@ -65,13 +70,14 @@ class Run(Struct, eq=False):
         if transitions.is_overdue(self.running, self.record.now()) and self._is_news("overdue"):
             self.keeper.reporter.case("overdue", self.name, self.running, "still running")
         share = 1 / 3
+        sent: float | None = self.keeper.loop.time()
         try:
             await self.write()
         except StoreError as error:
             self.keeper.reporter.store_error(self.name, error)
-            share = 1 / 10
+            share, sent = 1 / 10, None
         if self.result is None:
-            self.hold(share)
+            self.hold(share, sent=sent)
 
     async def note(self, notes: bytes) -> None:
         self.running = replace(self.running, notes=notes)
