@@ -12,7 +12,7 @@ from starlette.responses import Response
 from chaos.ledger import Ledger
 from chaos.workers import serve
 from idempotency import Done, IdempotencyMiddleware, NotDone, Policy, open_store, operation
-from idempotency.stores._redis import backend as redis_store
+from idempotency.stores._redis import scripts
 
 ledger = Ledger(os.environ["CHAOS_LEDGER"])
 LEASE = float(os.environ["CHAOS_LEASE"])
@@ -56,7 +56,7 @@ async def reconcile(operation):
 
 def remove_version_check():
     """Make this process the broken build: its `replace` script writes over whatever is there."""
-    script = redis_store._REPLACE
+    script = scripts.REPLACE
     mutant = script.source.replace(b"version ~= ARGV[5]", b"false")
     assert mutant != script.source, "replace.lua has changed, so this no longer removes its version check"
     script.source, script.sha = mutant, sha1(mutant).hexdigest().encode()

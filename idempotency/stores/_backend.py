@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ClassVar, Final, Literal, NamedTuple
 
 from msgspec import Struct
 
+from idempotency._core.errors import StoreError
 from idempotency._core.policy import seconds
 
 if TYPE_CHECKING:
@@ -37,6 +38,10 @@ class Write(Struct, frozen=True, gc=False):
     data: bytes
     ttl: int | None
     due: int | None
+
+
+class TakenError(StoreError):
+    """The name is taken, but its entry could not be read. So no handler may run, even under on_store_error="run"."""
 
 
 class Due(NamedTuple):

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from idempotency.stores._backend import KEEP, Backend, Due, Entry, Finding, Write
+from idempotency.stores._process import after_fork
 from idempotency.stores._store import Store
 
 
@@ -31,6 +32,7 @@ class MemoryBackend(Backend):
         self._rows: dict[str, _Row] = {}
         self._due_times: dict[str, int] = {}
         self._expiries: list[tuple[int, str]] = []
+        after_fork(self, MemoryBackend._renew_lock)
 
     async def create(self, name: str, write: Write) -> int | Entry:
         with self._lock:
@@ -85,6 +87,9 @@ class MemoryBackend(Backend):
 
     async def aclose(self) -> None:
         pass
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()  # A thread that held it at the fork does not exist in the child.
 
     def _clock(self) -> int:
         return time.time_ns() // 1_000_000

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from idempotency._core.errors import NotSentError, StoreError
 from idempotency.stores._backend import KEEP, Backend, Due, Entry, Finding, Write
+from idempotency.stores._clock import Clock
+from idempotency.stores._process import in_own_thread
 from idempotency.stores._sqlite_diagnosis import examine
 from idempotency.stores._store import Store
 
@@ -40,6 +42,8 @@ COMMIT;
 _PURGE = """DELETE FROM idempotency_records
 WHERE rowid IN (SELECT rowid FROM idempotency_records WHERE expires <= ? LIMIT 1000)"""
 _BATCH = 500
+_BATCH_SECONDS = 0.05
+_QUEUE = 10_000
 _END_OF_TIME = 2**63 - 1
 
 
@@ -113,10 +117,10 @@ class SQLiteBackend(Backend):
             yield names
 
     async def diagnose(self) -> dict[str, list[Finding]]:
-        return {str(self._file.path): await asyncio.to_thread(list, examine(self._file.path))}
+        return {str(self._file.path): await in_own_thread(lambda: list(examine(self._file.path)))}
 
     async def aclose(self) -> None:
-        await asyncio.to_thread(self._file.close)
+        await in_own_thread(self._file.close)
 
     async def _run(self, work: Callable[[sqlite3.Connection, int], T], *, writes: bool = False) -> T:
         self._file.must_exist = not self.may_create
@@ -135,7 +139,8 @@ class SQLiteBackend(Backend):
     def _put(self, db: sqlite3.Connection, now: int, name: str, write: Write) -> int:
         query = """INSERT INTO idempotency_records VALUES (?, ?, ?, ?, ?, ?, ?)
         ON CONFLICT (prefix, name) DO UPDATE SET version = excluded.version, written = excluded.written,
-        due = excluded.due, data = excluded.data, expires = CASE WHEN ? THEN expires ELSE excluded.expires END"""
+        due = excluded.due, data = excluded.data,
+        expires = CASE WHEN ? AND expires > excluded.written THEN expires ELSE excluded.expires END"""
         expires = None if write.ttl is None or write.ttl == KEEP else now + write.ttl
         due = None if write.due is None else now + write.due
         db.execute(query, (self.prefix, name, write.version, now, expires, due, write.data, write.ttl == KEEP))
@@ -163,13 +168,19 @@ class _File:
         self._jobs: deque[_Job] = deque()
         self._thread = ThreadPoolExecutor(1, "idempotency-sqlite")
         self._lock = threading.RLock()
+        self._clocks = threading.local()
 
     async def run(self, work: Callable[[sqlite3.Connection, int], T], *, writes: bool = False) -> T:
+        if len(self._jobs) >= _QUEUE:
+            raise NotSentError("Too many commands are waiting for SQLite")
+        clock = getattr(self._clocks, "clock", None)
+        if clock is None or clock.loop is not asyncio.get_running_loop():
+            clock = self._clocks.clock = Clock(self._timeout)
         result: Future[T] = Future()
         self._jobs.append(_Job(work, writes, result))
         self._thread.submit(self._drain)
         try:
-            async with asyncio.timeout(self._timeout):
+            async with clock.until(clock.deadline()):
                 return await asyncio.wrap_future(result)
         except TimeoutError:
             error = NotSentError if result.cancel() else StoreError
@@ -182,7 +193,10 @@ class _File:
                 self._db = None
 
     def _drain(self) -> None:
-        jobs = [self._jobs.popleft() for _ in range(min(len(self._jobs), _BATCH))]
+        jobs: list[_Job] = []
+        while self._jobs and len(jobs) < _BATCH:
+            if not (job := self._jobs.popleft()).result.cancelled():
+                jobs.append(job)
         if not jobs:
             return
         with self._lock:
@@ -193,18 +207,25 @@ class _File:
             except Exception as error:
                 self._fail([job for job in jobs if job.result.set_running_or_notify_cancel()], NotSentError, error)
                 return
-            # Only now, with the write lock held, is it too late for a caller to give up.
-            jobs = [job for job in jobs if job.result.set_running_or_notify_cancel()]
+            started: list[_Job] = []
+            waiting, results = deque(jobs), []
             try:
-                now = time.time_ns() // 1_000_000
+                now, end = time.time_ns() // 1_000_000, time.monotonic() + _BATCH_SECONDS
+                # Large records end a transaction early, so that their callers hear in time and the rest can give up.
+                while waiting and (not started or time.monotonic() < end):
+                    # Only now, with the write lock held, is it too late for a caller to give up.
+                    if (job := waiting.popleft()).result.set_running_or_notify_cancel():
+                        started.append(job)
+                        results.append(job.work(db, now))
                 if writes:
                     db.execute(_PURGE, (now,))
-                results = [job.work(db, now) for job in jobs]
                 db.execute("COMMIT")
             except Exception as error:
-                self._fail(jobs, StoreError, error)
+                self._fail(started, StoreError, error)
                 return
-        for job, result in zip(jobs, results, strict=True):
+            finally:
+                self._jobs.extendleft(reversed(waiting))  # Each job submitted a drain, so enough of those remain.
+        for job, result in zip(started, results, strict=True):
             job.result.set_result(result)
 
     def _fail(self, jobs: list[_Job], kind: type[StoreError], error: Exception) -> None:

@@ -20,7 +20,7 @@ def examine(path: Path) -> Iterator[Finding]:
         yield Finding("reachability", "problem", f"SQLite: {error}", remedy)
         return
     yield Finding("reachability", "ok", "The file holds a store.")
-    yield Finding("version", "ok", f"SQLite {sqlite3.sqlite_version}")
+    yield _version(sqlite3.sqlite_version_info)
     if os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
         yield Finding("permissions", "ok", "This user may write the file and its directory.")
     else:
@@ -35,3 +35,12 @@ def examine(path: Path) -> Iterator[Finding]:
         yield Finding("disk", "warning", f"{free} MiB free.", "Make room: on a full disk keyed requests get 503.")
     else:
         yield Finding("disk", "ok", f"{free:,} MiB free.")
+
+
+def _version(number: tuple[int, int, int]) -> Finding:
+    name = f"SQLite {'.'.join(map(str, number))}"
+    if number >= (3, 51, 3) or (3, 50, 7) <= number < (3, 51) or (3, 44, 6) <= number < (3, 45):
+        return Finding("version", "ok", name)
+    detail = f"{name} has a rare bug that can damage a file in WAL mode when several processes write to it."
+    remedy = "Use a Python whose SQLite is 3.51.3 or later, 3.50.7 or 3.44.6, unless your system has patched its own."
+    return Finding("version", "warning", detail, remedy)

@@ -1,24 +1,76 @@
-"""What `doctor` checks on one Redis primary."""
+"""What `doctor` checks on one Redis primary, and the warnings that a worker logs by itself."""
 
+import logging
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from redis import exceptions
 
 from idempotency._core.errors import StoreError
-from idempotency.stores._backend import Finding, Result
+from idempotency.stores._backend import Finding
+from idempotency.stores._redis.scripts import code_of
+
+logger = logging.getLogger("idempotency")
 
 Call = Callable[..., Awaitable[Any]]
 
-# Each is one command that the store needs, with KEY for a key under the prefix.
-_NEEDED = (
-    *("EVALSHA 0 1 KEY", "GET KEY", "GETRANGE KEY 0 7", "SET KEY 0", "DEL KEY", "TIME", "SCAN 0"),
-    *("ZADD KEY 0 0", "ZREM KEY 0", "ZRANGE KEY 0 0"),
+# The commands that the store needs, in forms that change nothing. KEY is a key under the prefix that never exists.
+# Trying them works on every version, and shows what a managed service refuses as well as what an ACL does.
+_IN_SCRIPTS = (
+    *("GET KEY", "GETRANGE KEY 0 7", "SET KEY 0 XX KEEPTTL", "DEL KEY", "TIME"),
+    *("ZADD KEY XX 0 0", "ZREM KEY 0", "ZRANGE KEY 0 0"),
 )
-_MAY = "return redis.acl_check_cmd(unpack(ARGV)) and 1 or 0"
-# With a shebang, Redis refuses a script whenever it would refuse a write.
-_WOULD_WRITE = "#!lua\nreturn 1"
+_DIRECT = (f"EVALSHA {'0' * 40} 1 KEY", "SCAN 0 COUNT 1", "WAIT 0 1")
+_TRY = "return redis.call(unpack(ARGV))"
+_DENIED_IN_SCRIPT = re.compile("user executing the script|ACL failure|no permissions")
 _ASK_FOR_INFO = "Allow +info for this user, or ask whoever runs Redis."
+_KEEP_RECORDS = (
+    "Set appendonly to yes. On a service without that setting, such as ElastiCache, "
+    "keep a replica in another zone with automatic failover, and set min_replicas."
+)
+
+
+class Warnings:
+    """Logs each way in which a server may lose records, once for the store."""
+
+    def __init__(self) -> None:
+        self._servers: set[str] = set()
+        self._logged: set[str] = set()
+
+    def wants(self, server: str) -> bool:
+        return server not in self._servers
+
+    def inspect(self, server: str, reply: Any) -> None:
+        self._servers.add(server)
+        info = _parse_info(reply)
+        if info.get("role") == "slave":  # It takes no claims, and its primary's settings are the ones that count.
+            return
+        if _may_evict(info):
+            self._log(
+                "Redis may evict records (maxmemory-policy is %s), and a retry of an evicted operation runs again. "
+                "Set maxmemory-policy to noeviction.",
+                info["maxmemory_policy"],
+            )
+        if _may_forget(info):
+            self._log(
+                "Redis may lose records when it restarts (appendonly is off, and it has no replica), and a retry of a "
+                "lost operation runs again. %s",
+                _KEEP_RECORDS,
+            )
+
+    def _log(self, message: str, argument: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            logger.warning(message, argument)
+
+
+def _may_evict(info: dict[str, str]) -> bool:
+    return info.get("maxmemory_policy", "noeviction") != "noeviction"
+
+
+def _may_forget(info: dict[str, str]) -> bool:
+    return info.get("aof_enabled") == "0" and info.get("connected_slaves", "0") == "0"
 
 
 async def examine(call: Call, prefix: str, is_cluster: bool) -> list[Finding]:
@@ -28,8 +80,9 @@ async def examine(call: Call, prefix: str, is_cluster: bool) -> list[Finding]:
         return [unreachable(error)]
 
 
-def parse_info(reply: bytes) -> dict[str, str]:
-    return dict(line.split(":", 1) for line in reply.decode(errors="replace").splitlines() if ":" in line)
+def _parse_info(reply: Any) -> dict[str, str]:
+    lines = reply.decode(errors="replace").splitlines() if isinstance(reply, bytes) else []
+    return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
 def unreachable(error: StoreError) -> Finding:
@@ -45,8 +98,8 @@ class _Primary:
         self._info: dict[str, str] = {}
 
     async def examine(self) -> AsyncIterator[Finding]:
-        reply = await self._call("INFO")
-        self._info = parse_info(reply) if isinstance(reply, bytes) else {}
+        await self._call("PING")
+        self._info = _parse_info(await self._optional("INFO"))
         yield Finding("reachability", "ok", "It answers.")
         mode = self._info.get("redis_mode") or self._info.get("server_mode")
         if mode == "sentinel" or (mode == "cluster" and not self._is_cluster):
@@ -56,15 +109,23 @@ class _Primary:
         if mode == "cluster" and b"cluster_state:fail" in await self._bytes("CLUSTER", "INFO"):
             yield Finding("topology", "problem", "The Cluster is down.", "Run `redis-cli --cluster check`.")
         yield self._version()
-        yield await self._permissions()
-        yield await self._writes()
+        async for finding in self._commands():
+            yield finding
         yield self._eviction()
         yield self._memory()
         yield await self._persistence()
         yield self._replicas()
 
+    async def _optional(self, *arguments: Any) -> Any:
+        """The reply, or None from a proxy that hangs up on the command."""
+        try:
+            return await self._call(*arguments)
+        except StoreError:
+            await self._call("PING")  # This raises if it is the server that has gone.
+            return None
+
     async def _bytes(self, *arguments: Any) -> bytes:
-        reply = await self._call(*arguments)
+        reply = await self._optional(*arguments)
         return reply if isinstance(reply, bytes) else b""
 
     def _version(self) -> Finding:
@@ -72,47 +133,57 @@ class _Primary:
             return Finding("version", "ok", f"Valkey {version}")
         if not (version := self._info.get("redis_version")):
             return _denied("version")
-        if int(version.partition(".")[0]) < 7:
-            return Finding("version", "problem", f"Redis {version}", "Upgrade to Redis 7 or later, or to Valkey.")
+        number = tuple(map(int, re.findall("[0-9]+", version)[:2]))
+        if number < (6, 2):
+            remedy = "Upgrade to Redis 6.2 or later, or to Valkey."
+            return Finding("version", "problem" if number < (6, 0) else "warning", f"Redis {version}", remedy)
         return Finding("version", "ok", f"Redis {version}")
 
-    async def _permissions(self) -> Finding:
-        key = f"{self._prefix}:{{00}}:due"
-        denied = []
-        for line in (*_NEEDED, *(["ASKING"] if self._is_cluster else []), "WAIT 1 1"):
-            words = [key if word == "KEY" else word for word in line.split()]
-            reply = await self._call("EVAL", _MAY, 0, *words)
-            if isinstance(reply, exceptions.NoPermissionError):
-                return Finding("permissions", "problem", "This user may not run scripts.", "Allow +eval +evalsha.")
-            if not isinstance(reply, int):
-                return Finding("permissions", "can't tell", str(reply), "Compare the user's ACL with the manual's.")
-            if not reply:
-                denied.append(words[0])
-        if denied == ["WAIT"]:
-            return Finding("permissions", "warning", "WAIT is denied.", "Allow +wait if the app sets min_replicas.")
-        if denied:
-            rules = " ".join(f"+{name.lower()}" for name in denied)
-            remedy = f"Allow ~{self._prefix}:* {rules}."
-            return Finding("permissions", "problem", f"Denied under this prefix: {', '.join(denied)}.", remedy)
-        return Finding("permissions", "ok", "Every command that the store needs is allowed.")
+    async def _commands(self) -> AsyncIterator[Finding]:
+        # A Cluster node answers only for its own slots, so look for a key that it holds.
+        for shard in range(256):
+            key = f"{self._prefix}:{{{shard:02x}}}:doctor"
+            reply = await self._call("EVAL", "return 1", 1, key)
+            if code_of(reply) not in ("MOVED", "ASK"):
+                break
+        if code_of(reply) == "NOPERM":
+            detail = "This user may not run scripts, or not on keys under this prefix."
+            yield Finding("permissions", "problem", detail, f"Allow ~{self._prefix}:* +eval +evalsha.")
+            yield Finding("writes", "can't tell", "EVAL is denied.", "Allow +eval.")
+            return
+        if code_of(reply) in ("MOVED", "ASK") and self._is_cluster:
+            yield Finding("writes", "ok", "It holds none of the store's slots.")
+            return
 
-    async def _writes(self) -> Finding:
-        reply = await self._call("EVAL", _WOULD_WRITE, 0)
-        if reply == 1:
-            return Finding("writes", "ok", "It takes writes.")
-        if isinstance(reply, exceptions.NoPermissionError):
-            return Finding("writes", "can't tell", "EVAL is denied.", "Allow +eval.")
-        if isinstance(reply, exceptions.ReadOnlyError):
-            return Finding("writes", "problem", "It is a read-only replica.", "Point the URL at the primary.")
-        if isinstance(reply, exceptions.OutOfMemoryError):
-            detail = "It is full, so new operations get 503."
-            return Finding("writes", "problem", detail, "Raise maxmemory, or shorten the policy's ttl.")
-        return Finding("writes", "problem", str(reply), "Mend what Redis reports; its log says more.")
+        replies = {}
+        for line in (*_IN_SCRIPTS, *_DIRECT, *(["ASKING"] if self._is_cluster else [])):
+            words = [key if word == "KEY" else word for word in line.split()]
+            script = ("EVAL", _TRY, 1, key) if line in _IN_SCRIPTS else ()
+            replies[words[0]] = await (self._call if script else self._optional)(*script, *words)
+        errors = {name: reply for name, reply in replies.items() if code_of(reply) not in (None, "NOSCRIPT")}
+        denied = [
+            name for name, error in errors.items() if code_of(error) == "NOPERM" or _DENIED_IN_SCRIPT.search(str(error))
+        ]
+        refused = {name: error for name, error in errors.items() if name not in denied}
+        lacking = [name for name in ("SCAN", "WAIT") if refused.pop(name, None) or replies[name] is None]
+        yield self._permissions(denied, lacking)
+        yield _writes(refused)
+
+    def _permissions(self, denied: list[str], lacking: list[str]) -> Finding:
+        if denied and denied != ["WAIT"]:
+            remedy = f"Allow ~{self._prefix}:* {' '.join(f'+{name.lower()}' for name in denied)}."
+            return Finding("permissions", "problem", f"Denied under this prefix: {', '.join(denied)}.", remedy)
+        if lacking:
+            remedy = "Listing every record, as `erase` does, needs SCAN, and min_replicas needs WAIT."
+            return Finding("permissions", "warning", f"It does not take {' or '.join(lacking)}.", remedy)
+        if denied:
+            return Finding("permissions", "warning", "WAIT is denied.", "Allow +wait if the app sets min_replicas.")
+        return Finding("permissions", "ok", "Every command that the store needs is allowed.")
 
     def _eviction(self) -> Finding:
         if not (policy := self._info.get("maxmemory_policy")):
             return _denied("eviction")
-        if policy == "noeviction":
+        if not _may_evict(self._info):
             return Finding("eviction", "ok", "maxmemory-policy is noeviction.")
         detail = f"maxmemory-policy is {policy}: a retry of an evicted operation runs again."
         return Finding("eviction", "problem", detail, "Set maxmemory-policy to noeviction.")
@@ -133,10 +204,9 @@ class _Primary:
         if "aof_enabled" not in self._info:
             return _denied("persistence")
         if self._info["aof_enabled"] == "0":
-            result: Result = "warning" if int(self._info.get("connected_slaves", 0)) else "problem"
             detail = "appendonly is off: a restart forgets every record since the last snapshot."
-            return Finding("persistence", result, detail, "Set appendonly to yes.")
-        reply = await self._call("CONFIG", "GET", "appendfsync")
+            return Finding("persistence", "problem" if _may_forget(self._info) else "warning", detail, _KEEP_RECORDS)
+        reply = await self._optional("CONFIG", "GET", "appendfsync")
         if isinstance(reply, exceptions.ResponseError) or not reply:
             detail = "appendonly is on, but CONFIG GET is denied."
             return Finding("persistence", "can't tell", detail, "Ask whoever runs Redis if appendfsync is always.")
@@ -154,6 +224,20 @@ class _Primary:
             detail = "None is online: the records are lost with this server's disk."
             return Finding("replicas", "warning", detail, "Add a replica, and then set min_replicas.")
         return Finding("replicas", "ok", f"{online} online, so min_replicas can be up to {online}.")
+
+
+def _writes(refused: dict[str, exceptions.ResponseError]) -> Finding:
+    codes = set(map(code_of, refused.values()))
+    if not refused:
+        return Finding("writes", "ok", "It takes writes.")
+    if "READONLY" in codes:
+        return Finding("writes", "problem", "It is a read-only replica.", "Point the URL at the primary.")
+    if "OOM" in codes:
+        detail = "It is full, so new operations get 503."
+        return Finding("writes", "problem", detail, "Raise maxmemory, or shorten the policy's ttl.")
+    name, error = next(iter(refused.items()))
+    remedy = "Mend what Redis reports; its log says more. A service that never allows this can't hold the store."
+    return Finding("writes", "problem", f"It refuses {name} in a script: {error}", remedy)
 
 
 def _denied(check: str) -> Finding:

@@ -1,4 +1,8 @@
--- KEYS: record, and optionally index. Returns {time, value}, or nil.
+-- KEYS: record, and optionally index. ARGV: most. Returns {time, value}, {size} for a value over `most`, or nil.
+local size = size_over(ARGV[1])
+if size then
+  return {size}
+end
 local value = redis.call('GET', KEYS[1])
 if not value then
   -- Expiry leaves the index entry behind. A read-only replica refuses this, and may.

@@ -3,175 +3,224 @@
 redis-py spends more CPU on a command than Redis does, mostly on the pool and on timeouts. So we hold a few of
 its connections ourselves, and the commands of one loop tick share one write and one timeout. A lone command
 skips the queue. Every command that comes here is safe to send twice.
+
+Overload is shed, not stored up. The queue has a limit, and a command is never sent once its caller has given up or
+its time is nearly over. Commands with large replies have a queue of their own, so that they don't hold up the rest.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import hiredis
 from msgspec import Struct
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from idempotency._core.errors import NotSentError, StoreError
+from idempotency.stores._clock import Clock
+from idempotency.stores._redis import driver
+from idempotency.stores._redis.pool import Inspector, Pool, read
 
-OnConnect = Callable[[AbstractConnection], Awaitable[None]]
-
-_CONNECTIONS = 8
+_SENDERS = 8
+_SENDERS_FOR_LARGE_REPLIES = 2
+_BATCH_COMMANDS = 256
 _BATCH_BYTES = 256 * 1024
+_QUEUE_COMMANDS = 10_000
+_QUEUE_BYTES = 128 * 1024 * 1024
 _TRIES = 2
 
 pack: Callable[[Any], bytes] = hiredis.pack_command
 
 
 class Command(Struct, eq=False):
-    """`replicas` must have the write before it counts. A script says that it wrote by returning an integer."""
+    """One command, and how far it has come."""
 
     packed: bytes
     deadline: float
+    # How many replicas must have the write before it counts. A script says that it wrote by returning an integer.
     replicas: int = 0
+    # The most that the reply can take, if it is known to be large.
+    reply_bytes: int = 0
     asking: bool = False
-    sent: bool = False
+    # Whether Redis may have applied it without our hearing so. No later refusal proves that nothing changed.
+    in_doubt: bool = False
     tries: int = 0
     reply: Any = None  # A future, while it is queued.
+
+    def failure(self, message: str) -> StoreError:
+        return (StoreError if self.in_doubt else NotSentError)(message)
 
 
 class Link:
     def __init__(
-        self,
-        make_connection: Callable[[], AbstractConnection],
-        on_connect: OnConnect | None,
-        timeout: float,
+        self, name: str, make_connection: Callable[[], AbstractConnection], clock: Clock, inspector: Inspector | None
     ) -> None:
-        self._make_connection = make_connection
-        self._on_connect = on_connect
-        self._timeout = timeout
-        self._loop = asyncio.get_running_loop()
-        self._idle: list[AbstractConnection] = []
-        self._queue: list[Command] = []
-        self._senders: set[asyncio.Task[None]] = set()
-        self._sender_is_coming = False
-        # Whether the last command was alone. Under load, one that went ahead would only cost a write of its own.
-        self._quiet = False
-        self._closed = False
+        self._pool = Pool(name, make_connection, clock, inspector)
+        self._small = _Lane(self._pool, clock, _SENDERS)
+        self._large = _Lane(self._pool, clock, _SENDERS_FOR_LARGE_REPLIES)
 
     def call(self, command: Command) -> Awaitable[Any]:
         """The reply, which may be a ResponseError. Raises StoreError if none comes by the command's deadline."""
-        if self._quiet and self._idle and not (command.replicas or command.asking):
-            return self._call_directly(command)
-        return self._enqueue(command)
+        if command.reply_bytes:
+            return self._large.enqueue(command)
+        if self._small.quiet and self._pool.idle and not (command.replicas or command.asking):
+            return self._small.call_directly(command)
+        return self._small.enqueue(command)
 
-    def _enqueue(self, command: Command) -> asyncio.Future[Any]:
-        reply = command.reply = self._loop.create_future()
+    async def drop_idle(self) -> None:
+        await self._pool.drop_idle()
+
+    async def close(self) -> None:
+        if senders := self._small.senders | self._large.senders:
+            await asyncio.wait(senders)
+        await self._pool.close()
+        await asyncio.sleep(0)  # Sockets close on the next tick.
+
+
+class _Lane:
+    """A queue of commands, and the tasks that send them in batches."""
+
+    def __init__(self, pool: Pool, clock: Clock, most_senders: int) -> None:
+        self.senders: set[asyncio.Task[None]] = set()
+        # Whether the last command was alone. Under load, one that went ahead would only cost a write of its own.
+        self.quiet = False
+        self._pool = pool
+        self._clock = clock
+        self._most_senders = most_senders
+        self._queue: deque[Command] = deque()
+        self._queued_bytes = 0
+        self._sending = 0
+        # Whether a sender is about to start, or waits for a connection. It will look at the queue, so no other need.
+        self._sender_is_coming = False
+
+    def enqueue(self, command: Command) -> asyncio.Future[Any]:
+        reply = command.reply = self._clock.loop.create_future()
+        if len(self._queue) >= _QUEUE_COMMANDS or self._queued_bytes >= _QUEUE_BYTES:
+            reply.set_exception(command.failure("Too many commands are waiting for Redis"))
+            return reply
         self._queue.append(command)
+        self._queued_bytes += len(command.packed)
         if not self._sender_is_coming:
             self._start_sender()
         return reply
 
-    async def _call_directly(self, command: Command) -> Any:
-        if not (self._quiet and self._idle):  # Others came between the call and its await.
-            return await self._enqueue(command)
-        connection = self._idle.pop()
-        self._quiet, command.sent = False, True
+    async def call_directly(self, command: Command) -> Any:
+        pool = self._pool
+        if not (self.quiet and pool.idle):  # Others came between the call and its await.
+            return await self.enqueue(command)
+        connection = pool.idle.pop()
+        self.quiet = False
         try:
-            async with asyncio.timeout_at(command.deadline):
+            async with self._clock.until(command.deadline):
                 await connection.send_packed_command(command.packed, check_health=False)
-                reply = await _read(connection)
+                reply = await read(connection)
         except BaseException as error:
-            await _drop(connection)
+            command.in_doubt = True
+            await driver.drop(connection)
             if not isinstance(error, Exception):
                 raise
-            await self.drop_idle()
+            await pool.drop_idle()
             if not self._may_repeat(command):
-                raise self._failure(command, error) from None
-            return await self._enqueue(command)
-        self._quiet = not self._senders
-        if self._closed:
-            await _drop(connection)
-        else:
-            self._idle.append(connection)
+                raise command.failure(self._explain(error)) from None
+            return await self.enqueue(command)
+        self.quiet = not self.senders
+        pool.put(connection)
+        if pool.closed:
+            await pool.drop_idle()
         return reply
 
-    async def drop_idle(self) -> None:
-        """What broke one connection, such as a restart or a failover, has usually broken the rest."""
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            await _drop(connection)
-
-    async def close(self) -> None:
-        self._closed = True
-        if self._senders:
-            await asyncio.wait(self._senders)
-        await self.drop_idle()
-        await asyncio.sleep(0)  # Sockets close on the next tick.
-
     def _start_sender(self) -> None:
-        if len(self._senders) < _CONNECTIONS:
+        if len(self.senders) < self._most_senders:
             self._sender_is_coming = True
-            self._senders.add(self._loop.create_task(self._send_queued()))
+            self.senders.add(self._clock.loop.create_task(self._send_queued()))
 
     async def _send_queued(self) -> None:
         self._sender_is_coming = False
         try:
-            while self._queue and not self._sender_is_coming:
-                if batch := self._next_batch():
-                    await self._send(batch)
-                    self._quiet = len(batch) == len(self._senders) == 1 and not self._queue
+            # A batch is taken only once there is a connection for it, so a slow connect holds up no command that
+            # another connection could carry.
+            while self._queue and (self._pool.idle or not self._sender_is_coming):
+                if not self._pool.idle:
+                    if not await self._wait_for_connection():
+                        break
+                elif batch := self._next_batch():
+                    await self._send(self._pool.idle.pop(), batch)
+                    self.quiet = len(batch) == len(self.senders) == 1 and not self._queue
         finally:
-            self._senders.discard(asyncio.current_task())
+            self.senders.discard(asyncio.current_task())
+        if self._pool.closed:
+            await self._pool.close()
+
+    async def _wait_for_connection(self) -> bool:
+        """False if this sender should leave the queue to those that have a connection."""
+        self._sender_is_coming = True
+        try:
+            error = await self._pool.wait(self._clock.last_start(min(command.deadline for command in self._queue)))
+        finally:
+            self._sender_is_coming = False
+        if self._pool.idle:
+            return True
+        if error is not None and self._sending:
+            return False
+        waiting, self._queue, self._queued_bytes = self._queue, deque(), 0
+        if error is not None:
+            self._repeat_or_fail(waiting, error)
+        else:
+            now = self._clock.now()
+            self._put_back([command for command in waiting if self._is_wanted(command, now)])
+        return True
 
     def _next_batch(self) -> list[Command]:
-        size = count = 0
-        for command in self._queue:
-            size += len(command.packed)
-            if count and size > _BATCH_BYTES:
+        queue, now = self._queue, self._clock.now()
+        batch: list[Command] = []
+        size = 0
+        while queue and len(batch) < _BATCH_COMMANDS:
+            command = queue[0]
+            length = len(command.packed)
+            if batch and size + length + command.reply_bytes > _BATCH_BYTES:
                 break
-            count += 1
-        batch, self._queue = self._queue[:count], self._queue[count:]
-        if self._queue:
+            queue.popleft()
+            self._queued_bytes -= length
+            if self._is_wanted(command, now):
+                batch.append(command)
+                size += length + command.reply_bytes
+        if queue and not self._sender_is_coming:
             self._start_sender()
-        return [command for command in batch if not command.reply.done()]
+        return batch
 
-    async def _send(self, batch: list[Command]) -> None:
-        connection = self._idle.pop() if self._idle else None
+    def _is_wanted(self, command: Command, now: float) -> bool:
+        """Whether its caller still waits. A command whose time is nearly over is failed here."""
+        if command.reply.done():
+            return False
+        if now < self._clock.last_start(command.deadline):
+            return True
+        command.reply.set_exception(command.failure(self._explain(TimeoutError())))
+        return False
+
+    async def _send(self, connection: AbstractConnection, batch: list[Command]) -> None:
+        self._sending += 1
         try:
-            async with asyncio.timeout_at(min(command.deadline for command in batch)):
-                if connection is None:
-                    connection = self._make_connection()
-                    connection.socket_timeout = None  # Ours covers the whole batch.
-                    connection.retry = Retry(NoBackoff(), 0)  # Retries would hide the cause behind a timeout.
-                    connection.health_check_interval = 0  # Its PING can take a reply of the handshake.
-                    await connection.connect()  # type: ignore[no-untyped-call]
-                    if self._on_connect is not None:
-                        await self._on_connect(connection)
+            async with self._clock.until(min(command.deadline for command in batch)):
                 await self._exchange(connection, batch)
         except BaseException as error:
-            repeats = []
-            for command in batch:
-                if command.reply.done():
-                    continue
-                if isinstance(error, Exception) and self._may_repeat(command):
-                    repeats.append(command)
-                else:
-                    command.reply.set_exception(self._failure(command, error))
-            self._queue[:0] = repeats
-            if connection is not None:
-                await _drop(connection)
-            await self.drop_idle()
+            unanswered = [command for command in batch if not command.reply.done()]
+            for command in unanswered:
+                command.in_doubt = True
+            self._repeat_or_fail(unanswered, error)
+            await driver.drop(connection)
+            await self._pool.drop_idle()
             if not isinstance(error, Exception):
                 raise
         else:
-            self._idle.append(connection)
-            if self._closed:
-                await self.drop_idle()
+            self._pool.put(connection)
+        finally:
+            self._sending -= 1
 
     async def _exchange(self, connection: AbstractConnection, batch: list[Command]) -> None:
         packed = []
         for command in batch:
-            command.sent = True
             if command.asking:
                 packed.append(pack(("ASKING",)))
             packed.append(command.packed)
@@ -180,8 +229,8 @@ class Link:
         writes = []
         for command in batch:
             if command.asking:
-                await _read(connection)
-            try:  # This is `_read`, less the cost of a coroutine for each reply.
+                await read(connection)
+            try:  # This is `read`, less the cost of a coroutine for each reply.
                 reply = await connection.read_response(disable_decoding=True, disconnect_on_error=False)
             except exceptions.ResponseError as error:
                 reply = error.with_traceback(None)
@@ -195,39 +244,43 @@ class Link:
     async def _await_replicas(self, connection: AbstractConnection, writes: list[tuple[Command, int]]) -> None:
         # WAIT follows the writes on their own connection, outside any script or transaction, or it means nothing.
         wanted = writes[0][0].replicas
-        patience = max(1, int(self._timeout * 500))
+        patience = max(1, int(self._clock.timeout * 500))
         await connection.send_packed_command(pack(("WAIT", wanted, patience)), check_health=False)
-        count = await _read(connection)
+        count = await read(connection)
+        problem = None
+        if not isinstance(count, int):
+            problem = f"Redis refused WAIT, which min_replicas needs: {count}"
+        elif count < wanted:
+            problem = f"{count} replicas took the write; min_replicas is {wanted}"
         for command, reply in writes:
             if command.reply.done():
                 continue
-            if not isinstance(count, int):
-                command.reply.set_exception(StoreError(f"Redis refused WAIT, which min_replicas needs: {count}"))
-            elif count < wanted:
-                command.reply.set_exception(StoreError(f"{count} replicas took the write; min_replicas is {wanted}"))
+            if problem:
+                command.in_doubt = True
+                command.reply.set_exception(command.failure(problem))
             else:
                 command.reply.set_result(reply)
 
+    def _repeat_or_fail(self, commands: Iterable[Command], error: BaseException) -> None:
+        repeats = []
+        for command in commands:
+            if command.reply.done():
+                continue
+            if isinstance(error, Exception) and self._may_repeat(command):
+                repeats.append(command)
+            else:
+                command.reply.set_exception(command.failure(self._explain(error)))
+        self._put_back(repeats)
+
+    def _put_back(self, commands: list[Command]) -> None:
+        self._queue.extendleft(reversed(commands))
+        self._queued_bytes += sum(len(command.packed) for command in commands)
+
     def _may_repeat(self, command: Command) -> bool:
         command.tries += 1
-        return command.tries < _TRIES and self._loop.time() < command.deadline - self._timeout / 10
+        return command.tries < _TRIES and self._clock.has_time(command.deadline)
 
-    def _failure(self, command: Command, error: BaseException) -> StoreError:
-        kind = StoreError if command.sent else NotSentError
+    def _explain(self, error: BaseException) -> str:
         if isinstance(error, TimeoutError):
-            return kind(f"Redis did not answer within {self._timeout} s")
-        return kind(f"Redis: {str(error) or type(error).__name__}")
-
-
-async def _drop(connection: AbstractConnection) -> None:
-    # A polite close lingers: for TLS's farewell, which may outlast the loop, or to deliver what we have given up on.
-    if connection._writer is not None:
-        connection._writer.transport.abort()
-    await connection.disconnect(nowait=True)
-
-
-async def _read(connection: AbstractConnection) -> Any:
-    try:
-        return await connection.read_response(disable_decoding=True, disconnect_on_error=False)
-    except exceptions.ResponseError as error:
-        return error.with_traceback(None)
+            return f"Redis did not answer within {self._clock.timeout} s"
+        return f"Redis: {str(error) or type(error).__name__}"

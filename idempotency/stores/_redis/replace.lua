@@ -1,6 +1,8 @@
-#!lua flags=allow-oom
 -- KEYS: record, index. ARGV: version, data, ttl, due, expected version. Returns the time, or nil.
--- A Redis that is full must still take the results of running attempts, and the settling of cases.
+-- A Redis that is full must still take the results of running attempts, and the settling of cases. It lets a script
+-- finish once the script has begun to write, so begin with a write that needs no memory and changes nothing.
+-- A read-only replica refuses that write, and so never compares against its stale copy.
+redis.call('ZREM', KEYS[2], '')
 local version = redis.call('GETRANGE', KEYS[1], 0, 7)
 if version ~= ARGV[5] and version ~= ARGV[1] then
   return false

@@ -5,40 +5,40 @@ client's own lookups belong to one event loop, and wait on a hung server for lon
 """
 
 import asyncio
+import math
 import random
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any
 
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
-from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import AbstractConnection
-from redis.asyncio.sentinel import SentinelConnectionPool
-from redis.crc import key_slot
 
 from idempotency._core.errors import NotSentError, StoreError
-from idempotency.stores._redis.link import Command, Link, OnConnect, pack
-
-Address = tuple[str, int]
+from idempotency.stores._clock import Clock
+from idempotency.stores._redis import driver
+from idempotency.stores._redis.driver import Address
+from idempotency.stores._redis.link import Command, Link, pack
+from idempotency.stores._redis.pool import Inspector
 
 _SENTINEL_INTERVAL = 1
 
 
-def servers_of(client: Redis | RedisCluster, on_connect: OnConnect, timeout: float) -> "Servers":
+def servers_of(client: Redis | RedisCluster, clock: Clock, inspector: Inspector | None) -> "Servers":
     if isinstance(client, RedisCluster):
-        return Cluster(client, on_connect, timeout)
-    if isinstance(client.connection_pool, SentinelConnectionPool):
-        return Sentinels(client.connection_pool, on_connect, timeout)
-    return Single(client, on_connect, timeout)
+        return Cluster(driver.ClusterSettings(client), clock, inspector)
+    if driver.uses_sentinel(client):
+        return Sentinels(driver.SentinelSettings(client), clock, inspector)
+    return Single(client, clock, inspector)
 
 
 class Single:
-    def __init__(self, client: Redis, on_connect: OnConnect, timeout: float) -> None:
-        self._link = Link(client.connection_pool.make_connection, on_connect, timeout)
-        settings = client.connection_pool.connection_kwargs
-        self._name = settings.get("path") or _name((settings.get("host", "localhost"), settings.get("port", 6379)))
+    def __init__(self, client: Redis, clock: Clock, inspector: Inspector | None) -> None:
+        self._name = driver.name_of(client)
+        self._link = _link_of(client, clock, inspector)
 
     def call(self, key: str, command: Command) -> Awaitable[Any]:
         return self._link.call(command)
@@ -56,10 +56,14 @@ class Single:
 class _Discovered(ABC):
     """Primaries that must be looked up. One lookup runs at a time, and outlives a caller that gives up on it."""
 
-    def __init__(self, on_connect: OnConnect, timeout: float) -> None:
-        self._on_connect = on_connect
-        self._timeout = timeout
-        self._loop = asyncio.get_running_loop()
+    def __init__(
+        self, connection_to: Callable[[Address], AbstractConnection], clock: Clock, inspector: Inspector | None
+    ) -> None:
+        self._connection_to = connection_to
+        self._clock = clock
+        self._inspector = inspector
+        self._timeout = clock.timeout
+        self._loop = clock.loop
         self._links: dict[Address, Link] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._lookup: asyncio.Task[str | None] | None = None
@@ -68,11 +72,8 @@ class _Discovered(ABC):
     async def _look_up(self) -> str | None:
         """Learn the topology, or return what went wrong."""
 
-    @abstractmethod
-    def _connection_to(self, address: Address) -> AbstractConnection: ...
-
     async def reconnect(self) -> None:
-        self._refresh()
+        await self._refresh_briefly()
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -82,7 +83,9 @@ class _Discovered(ABC):
 
     def _link_to(self, address: Address) -> Link:
         if address not in self._links:
-            self._links[address] = Link(lambda: self._connection_to(address), self._on_connect, self._timeout)
+            self._links[address] = Link(
+                _name(address), partial(self._connection_to, address), self._clock, self._inspector
+            )
         return self._links[address]
 
     def _refresh(self) -> asyncio.Task[str | None]:
@@ -90,19 +93,22 @@ class _Discovered(ABC):
             self._lookup = self._keep(self._loop.create_task(self._look_up()))
         return self._lookup
 
-    async def _refreshed(self, deadline: float, sent: bool = False) -> None:
+    async def _refresh_briefly(self) -> None:
+        await self._clock.wait([self._refresh()], self._clock.now() + self._timeout / 2)
+
+    async def _refreshed(self, deadline: float, in_doubt: bool = False) -> None:
         task = self._refresh()
-        await asyncio.wait([task], timeout=deadline - self._loop.time())
+        await self._clock.wait([task], deadline)
         finished = task.done() and not task.cancelled()
         if problem := task.result() if finished else f"Redis did not answer within {self._timeout} s":
-            raise (StoreError if sent else NotSentError)(problem)
+            raise (StoreError if in_doubt else NotSentError)(problem)
 
     def _ask(self, link: Link, *arguments: str) -> asyncio.Task[Any]:
         """A task that gives the reply or the error."""
 
         async def ask() -> Any:
             try:
-                return await link.call(Command(pack(arguments), self._loop.time() + self._timeout))
+                return await link.call(Command(pack(arguments), self._clock.deadline()))
             except StoreError as error:
                 return error
 
@@ -114,17 +120,14 @@ class _Discovered(ABC):
         return task
 
     def _has_time(self, command: Command) -> bool:
-        return self._loop.time() < command.deadline - self._timeout / 10
+        return self._clock.has_time(command.deadline)
 
 
 class Sentinels(_Discovered):
-    def __init__(self, pool: SentinelConnectionPool, on_connect: OnConnect, timeout: float) -> None:
-        super().__init__(on_connect, timeout)
-        self._pool = pool
-        self._sentinels = [
-            Link(sentinel.connection_pool.make_connection, None, timeout)
-            for sentinel in pool.sentinel_manager.sentinels
-        ]
+    def __init__(self, settings: driver.SentinelSettings, clock: Clock, inspector: Inspector | None) -> None:
+        super().__init__(settings.connection_to, clock, inspector)
+        self._settings = settings
+        self._sentinels = [_link_of(sentinel, clock, None) for sentinel in settings.sentinels]
         self._primary: Address | None = None
         self._fresh_until = 0.0
         self._answering = True
@@ -134,9 +137,9 @@ class Sentinels(_Discovered):
         # So we ask again all the time, beside the requests, or before them if there has been a lull.
         stale_for = self._loop.time() - self._fresh_until
         if self._primary is None:
-            await self._refreshed(command.deadline, command.sent)
+            await self._refreshed(command.deadline, command.in_doubt)
         elif stale_for > _SENTINEL_INTERVAL and self._answering:
-            await asyncio.wait([self._refresh()], timeout=self._timeout / 2)
+            await self._refresh_briefly()
         elif stale_for > 0:
             self._refresh()
         assert self._primary is not None
@@ -144,7 +147,7 @@ class Sentinels(_Discovered):
         try:
             return await self._link_to(address).call(command)
         except StoreError:
-            await asyncio.wait([self._refresh()], timeout=command.deadline - self._loop.time())
+            await self._clock.wait([self._refresh()], command.deadline)
             if self._primary == address or not self._has_time(command):
                 raise
         return await self._link_to(self._primary).call(command)
@@ -160,18 +163,19 @@ class Sentinels(_Discovered):
 
     async def _look_up(self) -> str | None:
         """Go by the majority. Failing that, by those that answer soon."""
-        service = self._pool.service_name
+        service = self._settings.service
         waiting = {self._ask(link, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", service) for link in self._sentinels}
         votes: Counter[Address] = Counter()
         problem = f"no sentinel knows a service named {service!r}"
         while waiting and max(votes.values(), default=0) <= len(self._sentinels) // 2:
-            patience = self._timeout / 8 if votes else None
-            done, waiting = await asyncio.wait(waiting, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            await self._clock.wait(waiting, self._clock.now() + self._timeout / 8 if votes else math.inf)
+            done = {task for task in waiting if task.done()}
+            waiting -= done
             if not done:
                 break
             for reply in (task.result() for task in done):
                 if isinstance(reply, list):
-                    host = getattr(self._pool.sentinel_manager, "_force_master_ip", None) or reply[0].decode()
+                    host = self._settings.forced_host or reply[0].decode()
                     votes[host, int(reply[1])] += 1
                 elif reply is not None:
                     problem = str(reply)
@@ -182,30 +186,11 @@ class Sentinels(_Discovered):
         self._primary = max(votes, key=lambda address: (votes[address], address == self._primary))
         return None
 
-    def _connection_to(self, address: Address) -> AbstractConnection:
-        connection: Any = self._pool.make_connection()  # type: ignore[no-untyped-call]
-        connection.connection_pool = _Pinned(address)
-        return connection  # type: ignore[no-any-return]
-
-
-class _Pinned:
-    """What a SentinelManagedConnection asks of its pool."""
-
-    is_master = True
-    check_connection = False
-
-    def __init__(self, address: Address) -> None:
-        self._address = address
-
-    async def get_master_address(self) -> Address:
-        return self._address
-
 
 class Cluster(_Discovered):
-    def __init__(self, client: RedisCluster, on_connect: OnConnect, timeout: float) -> None:
-        super().__init__(on_connect, timeout)
-        self._manager = client.nodes_manager
-        self._seeds = {(node.host, int(node.port)) for node in self._manager.startup_nodes.values()}
+    def __init__(self, settings: driver.ClusterSettings, clock: Clock, inspector: Inspector | None) -> None:
+        super().__init__(settings.connection_to, clock, inspector)
+        self._settings = settings
         self._nodes: set[Address] = set()
         self._ranges: list[tuple[int, int, Address]] = []
         self._by_tag: dict[str, Address] = {}
@@ -217,7 +202,7 @@ class Cluster(_Discovered):
                 reply = await self._link_to(address).call(command)
             except StoreError:
                 # The node may have been replaced.
-                await asyncio.wait([self._refresh()], timeout=command.deadline - self._loop.time())
+                await self._clock.wait([self._refresh()], command.deadline)
                 if self._owner(key) in (None, address) or command.asking or not self._has_time(command):
                     raise
                 address = await self._locate(key, command)
@@ -244,19 +229,19 @@ class Cluster(_Discovered):
 
     async def _locate(self, key: str, command: Command) -> Address:
         if self._owner(key) is None:
-            await self._refreshed(command.deadline, command.sent)
+            await self._refreshed(command.deadline, command.in_doubt)
         if (address := self._owner(key)) is None:
-            raise (StoreError if command.sent else NotSentError)("Redis Cluster has no node for this slot")
+            raise command.failure("Redis Cluster has no node for this slot")
         self._by_tag[key.partition("}")[0]] = address
         return address
 
     def _owner(self, key: str) -> Address | None:
-        slot = key_slot(key.encode())
+        slot = driver.slot_of(key)
         return next((address for first, last, address in self._ranges if first <= slot <= last), None)
 
     async def _look_up(self) -> str | None:
         """Ask one node, and one more whenever no answer comes soon."""
-        untried = list(self._seeds | self._nodes)
+        untried = list(self._settings.seeds | self._nodes)
         random.shuffle(untried)
         asked: dict[asyncio.Task[Any], Address] = {}
         problem: object = None
@@ -282,14 +267,14 @@ class Cluster(_Discovered):
 
     def _address(self, host: str, port: int, source: Address) -> Address:
         # A node leaves out the host when it is the one by which we reached it.
-        return self._manager.remap_host_port(host or source[0], int(port))
-
-    def _connection_to(self, address: Address) -> AbstractConnection:
-        node = ClusterNode(*address, **self._manager.connection_kwargs)
-        return node.connection_class(**node.connection_kwargs)
+        return self._settings.remap(host or source[0], int(port))
 
 
 Servers = Single | Sentinels | Cluster
+
+
+def _link_of(client: Redis, clock: Clock, inspector: Inspector | None) -> Link:
+    return Link(driver.name_of(client), partial(driver.connection_of, client), clock, inspector)
 
 
 def _name(address: Address) -> str:

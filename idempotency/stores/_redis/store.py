@@ -10,7 +10,7 @@ from idempotency.stores._store import Store
 
 
 class RedisStore(Store):
-    """Records in Redis 7 or later, or Valkey, reached with the settings of a `redis.asyncio` client.
+    """Records in Redis 6.2 or later, or Valkey, reached with the settings of a `redis.asyncio` client.
 
     The store opens connections of its own, so the client's pool size, retries, timeouts and decoding don't affect
     it, and it never closes the client.

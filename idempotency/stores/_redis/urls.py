@@ -7,7 +7,8 @@ from urllib.parse import unquote, urlsplit
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster, Sentinel
 from redis.asyncio.cluster import ClusterNode
-from redis.asyncio.connection import SSLConnection, parse_url
+
+from idempotency.stores._redis import driver
 
 _FORMS = {
     "unix": "/path/to/socket",
@@ -26,7 +27,7 @@ def client_for(scheme: str, rest: str) -> Redis | RedisCluster:
         if topology == "cluster":
             return _cluster(transport, rest)
         client = _sentinel(transport, rest) if topology else _single(transport, rest)
-        client.connection_pool.make_connection()  # type: ignore[no-untyped-call]  # Refuses unknown options.
+        driver.connection_of(client)  # This refuses unknown options.
         return client
     except (ValueError, TypeError, exceptions.RedisError, exceptions.RedisClusterException):
         # The parser's message can quote a piece of the password.
@@ -74,7 +75,4 @@ def _split(transport: str, rest: str, default_port: int) -> tuple[list[tuple[str
     hosts = hosts.replace("%5B", "[").replace("%5D", "]")
     parsed = [urlsplit(f"//{host.strip()}") for host in hosts.strip(", ").split(",")]
     addresses = [(host.hostname or "localhost", host.port or default_port) for host in parsed]
-    options: dict[str, Any] = {"protocol": 2, **parse_url(f"{transport}://{user}{at}?{url.query}")}
-    if options.pop("connection_class", None) is SSLConnection:
-        options["ssl"] = True
-    return addresses, url.path, options
+    return addresses, url.path, {"protocol": 2, **driver.options_in(f"{transport}://{user}{at}?{url.query}")}

@@ -1,0 +1,58 @@
+"""The Lua scripts, and what Redis's errors mean.
+
+No script has a `#!lua` line, which Redis 6 and some compatible servers can't read.
+"""
+
+import re
+from hashlib import sha1
+from importlib.resources import files
+
+from redis import exceptions
+
+_CODES = {
+    exceptions.MovedError: "MOVED",  # It comes first, because to redis-py it is a kind of AskError.
+    exceptions.AskError: "ASK",
+    exceptions.TryAgainError: "TRYAGAIN",
+    exceptions.NoScriptError: "NOSCRIPT",
+    exceptions.NoPermissionError: "NOPERM",
+    exceptions.OutOfMemoryError: "OOM",
+    exceptions.ReadOnlyError: "READONLY",
+}
+
+
+class Script:
+    def __init__(self, *parts: str) -> None:
+        self.source = b"".join(files(__package__).joinpath(f"{part}.lua").read_bytes() for part in parts)
+        self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+
+CREATE = Script("size", "create")
+GET = Script("size", "get")
+GET_MANY = Script("get_many")
+REPLACE = Script("replace")
+DELETE = Script("delete")
+DUE = Script("due")
+
+
+def code_of(reply: object) -> str | None:
+    """Redis's code for an error reply, such as "OOM". None for any other reply."""
+    if not isinstance(reply, exceptions.ResponseError):
+        return None
+    for kind, code in _CODES.items():
+        if isinstance(reply, kind):
+            return code
+    # Redis 6 puts the error of a script's command in the middle of its own text, and so does create.lua's check.
+    inner = re.search(r"[ -](OOM|READONLY) ", str(reply))
+    return inner[1] if inner else str(reply).partition(" ")[0]
+
+
+def explain(error: exceptions.ResponseError) -> str:
+    code = code_of(error)
+    if code == "MOVED":
+        return "Redis keeps this record on another node of a Cluster. The store's URL must start with redis+cluster://"
+    if code in ("ASK", "TRYAGAIN"):
+        return "Redis Cluster is still moving this record's slot"
+    text = str(error).removeprefix("UNFIT ")
+    if code == "UNFIT":
+        return f"Redis refuses a command that recording a result needs. Run `idempotency doctor`. It refused {text}"
+    return f"Redis: {text}"
