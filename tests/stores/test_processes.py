@@ -51,6 +51,29 @@ async def test_processes_share_a_store_which_outlives_them(url_of, kind, start):
     await store.aclose()
 
 
+SAME_LOOP = """
+import asyncio, os, selectors, sys
+from idempotency import open_store
+
+async def connection_id():
+    [link] = (await store._backend.primaries()).values()
+    return await link.call((await store._backend._session()).command("CLIENT", "ID"))
+
+store, loop = open_store(sys.argv[1], timeout=30), asyncio.SelectorEventLoop(selectors.PollSelector())
+parents = loop.run_until_complete(connection_id())
+if not (child := os.fork()):
+    os._exit(loop.run_until_complete(connection_id()) == parents)
+assert os.waitpid(child, 0)[1] == 0, "the child wrote on its parent's connection"
+assert loop.run_until_complete(connection_id()) == parents
+loop.run_until_complete(store.aclose())
+"""
+
+
+def test_child_that_keeps_its_parents_loop_opens_its_own_connections(redis_url):
+    done = subprocess.run([sys.executable, "-c", SAME_LOOP, redis_url], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize("close", [True, False])
 def test_connections_end_with_the_store_or_its_loop(own_redis, close):
     store = open_store(own_redis.url, timeout=20)

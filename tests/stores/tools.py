@@ -16,7 +16,10 @@ from tests.support.asgi import client_for, eventually
 from tests.support.topologies import info
 
 # The rule that docs/production.md gives.
-ACL = "~idempotency:* +eval +evalsha +get +getrange +set +del +zadd +zrem +zrange +time +scan +info +wait"
+ACL = (
+    "~idempotency:* +eval +evalsha +get +getrange +set +del +zadd +zrem +zrange +time +scan +info +wait "
+    "+ping +client|setname"
+)
 
 
 def name():

@@ -85,8 +85,8 @@ class Process:
 class RedisServer(Process):
     """REDIS_SERVER names another build to test against, such as Valkey."""
 
-    def __init__(self, directory, *options):
-        port = free_port()
+    def __init__(self, directory, *options, port=None):
+        port = port or free_port()
         self.url = f"redis://127.0.0.1:{port}/0"
         binary = program(os.environ.get("REDIS_SERVER", "redis-server"))
         super().__init__(

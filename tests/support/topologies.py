@@ -1,11 +1,12 @@
 """A real Redis Cluster and a real Sentinel set on loopback, with the faults that each is built to survive."""
 
 import contextlib
+import random
 from pathlib import Path
 
 import redis
 
-from tests.support.servers import RedisServer, free_port, wait_until
+from tests.support.servers import RedisServer, listening, wait_until
 
 _QUICK_SYNC = ("--repl-diskless-sync-delay", "0")
 
@@ -18,6 +19,13 @@ def call(server, *command):
         return connection.read_response()
     finally:
         connection.disconnect()
+
+
+def cluster_port():
+    """Redis 6 always puts a node's bus on its port plus 10,000. Both are below the ports that the system hands out."""
+    while listening(port := random.SystemRandom().randrange(12_000, 22_000)) or listening(port + 10_000):
+        pass
+    return port
 
 
 def info(server, *command):
@@ -52,8 +60,8 @@ class _Topology:
         directory.mkdir(parents=True)
         return directory
 
-    def _server(self, *options):
-        return self._stack.enter_context(RedisServer(self._new_directory(), *_QUICK_SYNC, *options))
+    def _server(self, *options, port=None):
+        return self._stack.enter_context(RedisServer(self._new_directory(), *_QUICK_SYNC, *options, port=port))
 
     def primaries(self):
         return [node for node in self.nodes if node.process.poll() is None and is_primary(node)]
@@ -91,7 +99,7 @@ class Cluster(_Topology):
         for epoch, (node, first, last) in enumerate(
             zip(primaries, (0, 5461, 10923), (5460, 10922, 16383), strict=True)
         ):
-            call(node, "CLUSTER", "ADDSLOTSRANGE", first, last)
+            call(node, "CLUSTER", "ADDSLOTS", *range(first, last + 1))
             call(node, "CLUSTER", "SET-CONFIG-EPOCH", epoch + 1)
         pairs = [(self.add_node(), primary) for primary in primaries * self._replicas]
         self.meet()
@@ -102,17 +110,15 @@ class Cluster(_Topology):
         self.url = "redis+cluster://" + ",".join(f"127.0.0.1:{node.port}" for node in primaries)
 
     def add_node(self):
-        # The bus would default to the port plus 10,000, which may be taken or past 65,535.
-        bus_port = free_port()
-        node = self._server("--cluster-port", bus_port, "--cluster-allow-replica-migration", "no", *self._options)
-        node.bus_port, node.id = bus_port, call(node, "CLUSTER", "MYID")
+        node = self._server("--cluster-allow-replica-migration", "no", *self._options, port=cluster_port())
+        node.id = call(node, "CLUSTER", "MYID")
         self.nodes.append(node)
         return node
 
     def meet(self):
         for index, node in enumerate(self.nodes):
             for other in self.nodes[:index]:
-                call(node, "CLUSTER", "MEET", "127.0.0.1", other.port, other.bus_port)
+                call(node, "CLUSTER", "MEET", "127.0.0.1", other.port)
         wait_until(lambda: all(self._is_whole(node) for node in self.nodes))
 
     def _is_whole(self, node):
