@@ -12,7 +12,7 @@ from idempotency._engine.claim import Claim, Denied, Replayed
 from idempotency._engine.keeper import Keeper
 from idempotency._engine.records import Seen, as_seen, read, to_write, update
 from idempotency._engine.run import Run
-from idempotency.stores._backend import Write
+from idempotency.stores._backend import TakenError, Write
 
 # A claim that keeps a larger body looks first, so that a retry doesn't upload it for nothing.
 _LARGE_CLAIM = 32 * 1024
@@ -39,7 +39,7 @@ async def arrive(keeper: Keeper, claim: Claim, can_check: bool) -> Run | Replaye
             finally:
                 reads.share(name, news)
     except StoreError as error:
-        if not claim.or_run or record.ticket:
+        if not _runs_anyway(claim, error) or record.ticket:
             raise
         keeper.reporter.store_error(name, error)
         run = Run.of(keeper, name, record, None, record.owner, None)
@@ -52,6 +52,10 @@ async def arrive(keeper: Keeper, claim: Claim, can_check: bool) -> Run | Replaye
     return await _meet(keeper, name, record, can_check, seen)
 
 
+def _runs_anyway(claim: Claim, error: BaseException) -> bool:
+    return claim.or_run and isinstance(error, StoreError) and not isinstance(error, TakenError)
+
+
 async def _create(keeper: Keeper, claim: Claim) -> Run | Seen:
     """The first attempt, or else the record that is there."""
     name, record, store = claim.name, claim.record, keeper.store
@@ -60,8 +64,7 @@ async def _create(keeper: Keeper, claim: Claim) -> Run | Seen:
     try:
         found = await store.create(name, to_write(store, name, record, 0, record.owner))
     except BaseException as error:
-        runs_anyway = claim.or_run and isinstance(error, StoreError)
-        if not runs_anyway and not isinstance(error, NotSentError):
+        if not _runs_anyway(claim, error) and not isinstance(error, NotSentError):
             Run.of(keeper, name, record, None, record.owner, None).withdraw()
         raise
     if not isinstance(found, int):

@@ -36,7 +36,6 @@ def test_sound_redis_passes_and_is_not_written_to(own_redis):
         ("CONFIG SET maxmemory-policy volatile-lru", "eviction", "noeviction"),
         ("CONFIG SET appendonly no", "persistence", "appendonly"),
         ("CONFIG SET maxmemory 1", "writes", "maxmemory"),
-        ("CONFIG SET min-replicas-to-write 1", "writes", "Redis reports"),
         ("REPLICAOF 127.0.0.1 {port}", "writes", "primary"),
         ("ACL SETUSER default -zadd", "permissions", "+zadd"),
         ("ACL SETUSER default -eval", "permissions", "+eval"),
@@ -48,6 +47,18 @@ def test_problem_comes_with_its_remedy(own_redis, command, check, remedy):
     code, findings = examine(own_redis.url)
     assert (code, having("problem", findings)) == (1, {check})
     assert remedy in next(each["remedy"] for each in findings if each["check"] == check)
+
+
+def test_too_few_replicas_for_min_replicas_to_write(own_redis):
+    call(own_redis, "CONFIG", "SET", "min-replicas-to-write", 1)
+    code, findings = examine(own_redis.url)
+    by_check = {each["check"]: each for each in findings}
+    if info(own_redis)["redis_version"].startswith("6."):
+        assert code == 0
+        assert "does not apply it to scripts" in by_check["replicas"]["detail"]
+    else:
+        assert (code, having("problem", findings)) == (1, {"writes"})
+        assert "Redis reports" in by_check["writes"]["remedy"]
 
 
 def test_what_is_denied_is_not_guessed(own_redis):

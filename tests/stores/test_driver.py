@@ -36,12 +36,17 @@ def test_client_setinfo_can_still_be_turned_off():
 
 
 def test_sentinel_client_still_shows_its_settings():
-    client = Sentinel([ADDRESS], force_master_ip="127.0.0.2").master_for("main")
+    client = Sentinel([ADDRESS]).master_for("main")
     settings = driver.SentinelSettings(client)
     assert driver.uses_sentinel(client)
     assert settings.service == "main"
-    assert settings.forced_host == "127.0.0.2"
     assert list(map(driver.name_of, settings.sentinels)) == ["127.0.0.1:7000"]
+
+
+def test_sentinel_still_shows_a_forced_address_if_it_takes_one():
+    host = "127.0.0.2" if "force_master_ip" in inspect.signature(Sentinel).parameters else None
+    sentinel = Sentinel([ADDRESS], force_master_ip=host) if host else Sentinel([ADDRESS])
+    assert driver.SentinelSettings(sentinel.master_for("main")).forced_host == host
 
 
 def test_sentinel_connection_still_asks_its_pool_only_what_we_answer():

@@ -2,21 +2,25 @@
 
 import asyncio
 import contextlib
+import random
 import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
 
-from idempotency import open_store
+from idempotency import IdempotencyMiddleware, open_store
 from idempotency._core.errors import NotSentError, StoreError
 from idempotency.stores import _sqlite
 from idempotency.stores._backend import TakenError
 from idempotency.stores._redis import link, scripts
 from tests.stores.relay import SILENCE, Relay
-from tests.stores.tools import name, write
-from tests.support.asgi import eventually
+from tests.stores.tools import name, refused, write
+from tests.support.asgi import client_for, eventually
 from tests.support.topologies import call
 
 LARGE = 300_000
@@ -205,3 +209,24 @@ async def test_store_does_not_wait_for_the_default_executor(url_of, kind):
         assert not busy.done()
     finally:
         release.set()
+
+
+async def test_shed_retry_does_not_run_even_if_the_app_runs_without_its_store(relay):
+    runs = []
+
+    async def export(request):
+        runs.append(1)
+        return Response(random.Random(0).randbytes(LARGE))
+
+    store = open_store(relay.url, timeout=1)
+    app = Starlette(routes=[Route("/export", export, methods=["POST"])])
+    app = IdempotencyMiddleware(app, store=store, on_store_error="run")
+    async with client_for(app, headers={"Idempotency-Key": "k"}) as client:
+        await client.post("/export")
+        await store._backend.get(name())
+        relay.rule = hold_large_reads
+        (await store._backend._session())._reading += 1  # As if another request were reading.
+        retries = await asyncio.gather(*(client.post("/export") for _ in range(5)))
+    await store.aclose()
+    assert all(map(refused, retries))
+    assert runs == [1]

@@ -9,7 +9,7 @@ from idempotency._core.errors import NotSentError, StoreError
 from idempotency.stores import RedisStore
 from tests.stores.tools import ACL, due_names, name, write
 from tests.support.servers import RedisServer, free_port
-from tests.support.topologies import SentinelServer, call
+from tests.support.topologies import SentinelServer, call, cluster_port
 
 
 @pytest.mark.parametrize(
@@ -104,11 +104,11 @@ async def test_documented_rights_are_enough_on_a_cluster(cluster):
 async def test_tls_reaches_every_server_of_a_topology(guarded, tmp_path, topology):
     tls = ("--tls-cert-file", guarded.certificate, "--tls-key-file", guarded.key, "--tls-auth-clients", "no")
     tls += ("--tls-ca-cert-file", guarded.certificate)
-    port, query = free_port(), f"ssl_ca_certs={guarded.certificate}"
+    port, query = cluster_port(), f"ssl_ca_certs={guarded.certificate}"
     if topology == "cluster":
-        options = ("--cluster-enabled", "yes", "--cluster-port", free_port(), "--tls-cluster", "yes")
-        server = RedisServer(tmp_path, "--tls-port", port, *tls, *options)
-        call(server, "CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        options = ("--cluster-enabled", "yes", "--tls-cluster", "yes")
+        server = RedisServer(tmp_path, "--tls-port", port, *tls, *options, port=cluster_port())
+        call(server, "CLUSTER", "ADDSLOTS", *range(16384))
         url = f"rediss+cluster://127.0.0.1:{port}?{query}"
     else:
         settings = [

@@ -133,11 +133,14 @@ class _Primary:
             return Finding("version", "ok", f"Valkey {version}")
         if not (version := self._info.get("redis_version")):
             return _denied("version")
-        number = tuple(map(int, re.findall("[0-9]+", version)[:2]))
+        number = self._version_number()
         if number < (6, 2):
             remedy = "Upgrade to Redis 6.2 or later, or to Valkey."
             return Finding("version", "problem" if number < (6, 0) else "warning", f"Redis {version}", remedy)
         return Finding("version", "ok", f"Redis {version}")
+
+    def _version_number(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall("[0-9]+", self._info.get("redis_version", ""))[:2]))
 
     async def _commands(self) -> AsyncIterator[Finding]:
         # A Cluster node answers only for its own slots, so look for a key that it holds.
@@ -220,6 +223,9 @@ class _Primary:
         if "connected_slaves" not in self._info:
             return _denied("replicas")
         online = sum(name.startswith("slave") and "state=online" in value for name, value in self._info.items())
+        if "min_slaves_good_slaves" in self._info and self._version_number() < (7, 0):
+            detail = "min-replicas-to-write is set, but Redis 6 does not apply it to scripts, and so not to this store."
+            return Finding("replicas", "warning", detail, "Set the store's min_replicas, or upgrade to Redis 7.")
         if not online:
             detail = "None is online: the records are lost with this server's disk."
             return Finding("replicas", "warning", detail, "Add a replica, and then set min_replicas.")
