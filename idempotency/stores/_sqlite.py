@@ -42,6 +42,8 @@ COMMIT;
 _PURGE = """DELETE FROM idempotency_records
 WHERE rowid IN (SELECT rowid FROM idempotency_records WHERE expires <= ? LIMIT 1000)"""
 _BATCH = 500
+# SQLite before 3.32 allows a statement 999 parameters.
+_NAMES_PER_QUERY = 900
 _BATCH_SECONDS = 0.05
 _QUEUE = 10_000
 _END_OF_TIME = 2**63 - 1
@@ -93,7 +95,17 @@ class SQLiteBackend(Backend):
         return await self._run(lambda db, now: self._read(db, now, name))
 
     async def get_many(self, names: Sequence[str]) -> list[Entry | None]:
-        return await self._run(lambda db, now: [self._read(db, now, name) for name in names])
+        def read(db: sqlite3.Connection, now: int) -> list[Entry | None]:
+            found = {}
+            for start in range(0, len(names), _NAMES_PER_QUERY):
+                some = names[start : start + _NAMES_PER_QUERY]
+                query = f"""SELECT name, version, CAST(data AS BLOB), written FROM idempotency_records
+                WHERE prefix = ? AND (expires IS NULL OR expires > ?) AND name IN ({",".join("?" * len(some))})"""
+                for name, version, data, written in db.execute(query, (self.prefix, now, *some)).fetchall():
+                    found[name] = Entry(version, data, written, now)
+            return [found.get(name) for name in names]
+
+        return await self._run(read)
 
     async def version(self, name: str) -> bytes | None:
         query = """SELECT version FROM idempotency_records
@@ -110,6 +122,10 @@ class SQLiteBackend(Backend):
             return [Due(*row) for row in db.execute(query, arguments)]
 
         return await self._run(due)
+
+    async def due_names(self) -> list[str]:
+        query = "SELECT name FROM idempotency_records INDEXED BY idempotency_due WHERE prefix = ? AND due IS NOT NULL"
+        return await self._run(lambda db, now: [name for (name,) in db.execute(query, (self.prefix,)).fetchall()])
 
     async def scan(self) -> AsyncIterator[list[str]]:
         names = [""]
