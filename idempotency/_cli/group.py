@@ -9,6 +9,7 @@ import click
 from idempotency._cli import look, settle, upkeep
 from idempotency._cli.doctor import doctor
 from idempotency._cli.output import Exit, complain, printable
+from idempotency._cli.schema import print_schema
 from idempotency._core.errors import ConflictError, NotFoundError, StoreError
 from idempotency._gateway.command import gateway
 
@@ -81,5 +82,5 @@ def cli(context: click.Context, /, **_: object) -> None:
         context.call_on_close(lambda: logger.removeHandler(handler))
 
 
-for _command in (*look.COMMANDS, *settle.COMMANDS, *upkeep.COMMANDS, doctor, gateway):
+for _command in (*look.COMMANDS, *settle.COMMANDS, *upkeep.COMMANDS, doctor, print_schema, gateway):
     cli.add_command(_command)
