@@ -56,12 +56,12 @@ class Procedure:
             ("bigint", self._timeout_ms),
             ("bigint", _PURGE_ROWS if purge else 0),
             ("text", "".join([command.kind for command in commands])),
-            ("text[]", [command.name for command in commands]),
-            ("bytea[]", [command.expected for command in commands]),
-            ("bytea[]", [command.version for command in commands]),
-            ("bytea[]", [command.data for command in commands]),
-            ("bigint[]", [command.ttl for command in commands]),
-            ("bigint[]", [command.due for command in commands]),
+            ("text", [command.name for command in commands]),
+            ("bytea", [command.expected for command in commands]),
+            ("bytea", [command.version for command in commands]),
+            ("bytea", [command.data for command in commands]),
+            ("bigint", [command.ttl for command in commands]),
+            ("bigint", [command.due for command in commands]),
         )
         # The next batch tries again if this one wrote nothing, or may have left expired rows behind.
         if purge and purged in (None, _PURGE_ROWS):

@@ -1,6 +1,6 @@
 """Connections to PostgreSQL, and the idle ones that a store keeps.
 
-psycopg opens each connection and converts the values, but statements go through its libpq wrapper. A cancelled cursor
+psycopg opens each connection and converts the results, but statements go through its libpq wrapper. A cancelled cursor
 waits for the server to confirm, which a hung server never does, and a cursor ties its connection to one event loop.
 """
 
@@ -9,12 +9,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import struct
 import time
+from collections.abc import Callable
 from typing import Any
 
 import psycopg
 from psycopg import errors, pq
-from psycopg.adapt import PyFormat, Transformer
+from psycopg.adapt import Transformer
 
 from idempotency.stores._postgres.urls import Address
 
@@ -26,15 +28,18 @@ _DEFAULTS = {
     # Firewalls and load balancers forget a connection that is silent for a few minutes.
     "keepalives_idle": "60",
 }
-_OIDS = {
-    name + suffix: oid
-    for name in ("text", "bytea", "bigint")
-    for suffix, oid in (("", psycopg.postgres.types[name].oid), ("[]", psycopg.postgres.types[name].array_oid))
+_LENGTH = struct.Struct("!i").pack
+_NULL = _LENGTH(-1)
+# For each type: its OID, the OID of an array of it, and its binary form.
+_TYPES: dict[str, tuple[int, int, Callable[[Any], bytes]]] = {
+    "text": (25, 1009, str.encode),
+    "bytea": (17, 1001, bytes),
+    "bigint": (20, 1016, struct.Struct("!q").pack),
 }
 
 Row = tuple[Any, ...]
 Parameter = tuple[str, Any]
-"""The name of a PostgreSQL type, and a value."""
+"""The name of a PostgreSQL type, and a value of it or a list of them."""
 
 
 class Connection:
@@ -73,10 +78,8 @@ class Connection:
         """
         libpq, values = self._libpq, self._values
         if parameters:
-            oids, count = [_OIDS[name] for name, _ in parameters], len(parameters)
-            values.set_dumper_types(oids, pq.Format.BINARY)
-            dumped = values.dump_sequence([value for _, value in parameters], [PyFormat.BINARY] * count)
-            libpq.send_query_params(statement.encode(), dumped, oids, [pq.Format.BINARY] * count, pq.Format.BINARY)
+            oids, dumped = zip(*[_dump(*parameter) for parameter in parameters], strict=True)
+            libpq.send_query_params(statement.encode(), dumped, oids, [pq.Format.BINARY] * len(oids), pq.Format.BINARY)
         else:
             libpq.send_query(statement.encode())
         while libpq.flush():
@@ -150,6 +153,18 @@ class IdleConnections:
     def close(self) -> None:
         while connection := self.take():
             connection.close()
+
+
+def _dump(type_name: str, value: Any) -> tuple[int, bytes | None]:
+    """A parameter's OID and binary form. psycopg's own array dumper would take nearly half of the store's CPU."""
+    oid, array_oid, encode = _TYPES[type_name]
+    if not isinstance(value, list):
+        return oid, None if value is None else encode(value)
+    # One dimension, which may hold nulls and is counted from 1.
+    parts = [struct.pack("!5i", 1, 1, oid, len(value), 1)]
+    for item in value:
+        parts += (_NULL,) if item is None else (_LENGTH(len(encoded := encode(item))), encoded)
+    return array_oid, b"".join(parts)
 
 
 def describe(error: psycopg.Error) -> str:

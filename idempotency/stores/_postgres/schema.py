@@ -1,5 +1,6 @@
 """Finding the store's table, and creating it where there is none. docs/storage.md describes the schema."""
 
+from functools import lru_cache
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -92,5 +93,6 @@ def use(search_path: str | None, *, whole_session: bool = False) -> str:
     return f"SELECT set_config('search_path', {path}, {'false' if whole_session else 'true'});\n"
 
 
+@lru_cache
 def qualified(schema: str, name: str) -> str:
     return f"{sql.Identifier(schema).as_string()}.{name}"
