@@ -109,7 +109,7 @@ class PostgresServer(Database):
         """Run a statement as the superuser, and return its rows if it has any."""
         with self.connect() as connection:
             cursor = connection.execute(statement, parameters)
-            return cursor.fetchall() if cursor.description else None
+            return None if cursor.description is None else cursor.fetchall()
 
     def empty(self):
         """Drop every schema. Open transactions are ended first, because their locks would hold that up."""
