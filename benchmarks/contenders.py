@@ -20,7 +20,8 @@ def layer(name, url):
     if name == "idemkit":
         import idemkit
 
-        return idemkit.IdempotencyMiddleware, {"backend": idemkit.RedisBackend.from_url(url)}
+        backend = idemkit.PostgresBackend if url.startswith("postgres") else idemkit.RedisBackend
+        return idemkit.IdempotencyMiddleware, {"backend": backend.from_url(url)}
     if name == "asgi-idempotency-header":
         from idempotency_header_middleware import IdempotencyHeaderMiddleware
         from idempotency_header_middleware.backends.redis import RedisBackend
