@@ -1,4 +1,4 @@
-# The demo on Redis. See docs/demo.md.
+# The demo on Redis, and on PostgreSQL with --profile postgres. See docs/demo.md.
 name: idempotency-demo
 
 x-demo: &demo
@@ -62,6 +62,38 @@ services:
       unprotected:
         condition: service_healthy
 
+  postgres:
+    image: postgres:17-alpine
+    profiles: [postgres]
+    environment:
+      POSTGRES_USER: demo
+      POSTGRES_PASSWORD: demo # The port is not published.
+    restart: unless-stopped
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP, because the server that sets up the database first listens on a socket alone.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, demo]
+      interval: 2s
+      timeout: 2s
+      retries: 30
+
+  # The same API with its records in PostgreSQL.
+  api-postgres:
+    <<: *demo
+    profiles: [postgres]
+    environment:
+      IDEMPOTENCY_STORE: postgresql://demo:demo@postgres:5432/demo
+    ports:
+      - 127.0.0.1:${DEMO_POSTGRES_PORT:-8001}:8000
+    volumes:
+      - provider-postgres:/data
+    depends_on:
+      postgres:
+        condition: service_healthy
+
 volumes:
   redis:
+  postgres:
+  provider-postgres:
   provider:
