@@ -15,7 +15,9 @@ from pathlib import Path
 from fastapi import FastAPI, Request, Response
 
 from idempotency import Cases, IdempotencyMiddleware, Policy, open_store, operation
+from idempotency.stores._postgres.schema import DEFINITION
 from tests.support.asgi import client_for, eventually
+from tests.support.databases import PostgresServer
 from tests.support.servers import RedisServer
 
 SECRET = "a key for the format fixtures and nothing else"
@@ -109,11 +111,20 @@ def _dump_sqlite(path):
         return "\n".join(db.iterdump())
 
 
+def _dump_postgres(server):
+    statement = "INSERT INTO idempotency_records VALUES (%L, %L, %L, %L, %L, %L, %L);"
+    query = "SELECT format(%s, prefix, name, version, written, expires, due, data) FROM idempotency_records ORDER BY 1"
+    return DEFINITION + "\n".join(row for (row,) in server.sql(query, [statement]))
+
+
 if __name__ == "__main__":
     target = Path(__file__).with_name(sys.argv[1])
     target.mkdir()
     with tempfile.TemporaryDirectory() as directory, RedisServer(directory) as server:
         redis = asyncio.run(_play(server.url, lambda: _dump_redis(server)))
         sqlite = asyncio.run(_play(f"sqlite:///{directory}/db", lambda: _dump_sqlite(f"{directory}/db")))
+    with PostgresServer() as server:
+        postgres = asyncio.run(_play(server.url, lambda: _dump_postgres(server)))
+    (target / "postgres.sql").write_text(postgres + "\n")
     (target / "redis.json").write_text(redis + "\n")
     (target / "sqlite.sql").write_text(sqlite + "\n")
