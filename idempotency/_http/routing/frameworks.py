@@ -35,11 +35,14 @@ class Framework:
         return UNKNOWN
 
     def reach_one_handler(self, scope: Scope, path: str, other: str) -> bool | None:
-        """Whether this request would reach the same handler under both paths, or None if we can't tell."""
+        """Whether this request would reach the same handler under both paths, or None if we can't tell.
+
+        `other` is a path that the owner has named. If it has no handler, either the owner got a slash wrong or the
+        app routes where we can't see, as with Django's `request.urlconf`, and so we can't tell.
+        """
         root = self.root(scope)
         first, second = (self.handler({**scope, "root_path": root, "path": root + each}) for each in (path, other))
-        # If neither path has a handler, the app may route where we can't see, as with Django's `request.urlconf`.
-        if first is UNKNOWN or second is UNKNOWN or (first is None and second is None):
+        if first is UNKNOWN or second is UNKNOWN or second is None:
             return None
         return first == second
 

@@ -118,6 +118,22 @@ async def test_app_that_we_cannot_see_is_taken_to_ignore_slashes(runs_once, runs
     await runs_once(protect(hidden(litestar_app(HOOK, runs))), "/hook", "/hook/", "//hook")
 
 
+@pytest.mark.parametrize("hide", [False, True])
+@pytest.mark.parametrize("pattern", ["/hook", "/hook/"])
+@pytest.mark.parametrize("make", [fastapi_app, quart_app])
+async def test_delivery_that_is_redirected_to_the_slash_runs_once(post, runs, make, pattern, hide):
+    app = make({"/hook/": "hook"}, runs)
+    app = protect(hidden(app) if hide else app, {pattern: WEBHOOK})
+    for path in ("/hook", "/hook", "/hook/"):
+        assert (await post(app, path, follow=True)).status_code == 200
+    assert runs == ["hook"]
+
+
+async def test_pattern_that_lacks_the_slash_of_its_route_still_protects_it(runs_once, runs):
+    with django_app({"/hook/": "hook"}, runs) as app:
+        await runs_once(protect(app), "/hook/")
+
+
 async def test_later_pattern_for_everything_else_does_not_catch_a_spelling(runs_once, runs):
     app = protect(hidden(litestar_app(HOOK, runs)), {"POST /hook": WEBHOOK, "/{rest:path}": None})
     await runs_once(app, "/hook", "/hook/")
