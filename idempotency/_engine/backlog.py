@@ -49,27 +49,30 @@ class Backlog:
         self._nudge = asyncio.Event()
 
     def add(self, job: Job, delay: float = 0) -> None:
-        """Queue a job, unless one with its key is there already."""
+        """Queue a job, unless one with its key is there already. A result is never delayed."""
         if job.key in self.jobs:
             return
         if self._sizes[type(job)] >= CAPACITY:
             return _log_loss(job, f"{CAPACITY:,} others are waiting for the store")
         self.jobs[job.key] = job
         self._sizes[type(job)] += 1
-        self._schedule(job, delay)
+        if job.is_result:
+            # The newest result goes first. Those before it may all be for one server of a cluster that is down.
+            heapq.heappush(self._queue, (0, -next(self._order), job))
+        else:
+            self._schedule(job, delay)
         self._nudge.set()
         if self._worker is None or self._worker.done():
             self._worker = self._loop.create_task(self._work(), context=contextvars.Context())
 
     async def close(self, grace: float, timeout: float) -> None:
-        """Keep trying results for `grace` seconds. Any other job gets one more try, of `timeout` seconds."""
+        """Keep trying results for `grace` seconds. The other jobs get one more try, within `timeout` seconds."""
         if self._worker is None:
             return
         deadline = self._loop.time() + grace
-        if others := [job for job in self.jobs.values() if not job.is_result][: 4 * _WIDEST]:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await asyncio.gather(*(job.retry() for job in others), return_exceptions=True)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await _try_once([job for job in self.jobs.values() if not job.is_result])
         for job in list(self.jobs.values()):
             if not job.is_result:
                 self.remove(job)
@@ -148,6 +151,14 @@ class Backlog:
         self.jobs.clear()
         self._sizes.clear()
         self._queue.clear()
+
+
+async def _try_once(jobs: list[Job]) -> None:
+    """Try each job, a batch at a time, and stop at a batch that fails altogether."""
+    for start in range(0, len(jobs), _WIDEST):
+        answers = await asyncio.gather(*(job.retry() for job in jobs[start : start + _WIDEST]), return_exceptions=True)
+        if all(isinstance(answer, StoreError) for answer in answers):
+            return
 
 
 def _log_loss(job: Job, cause: str) -> None:

@@ -8,7 +8,7 @@ from idempotency._core.record import Record
 from idempotency._engine.backlog import Job
 from idempotency._engine.keeper import Keeper
 from idempotency._engine.records import Seen, read, to_write, update
-from idempotency.stores._backend import Backend, Write
+from idempotency.stores._backend import Write
 
 # A case's first few retries are counted at once. Later ones are added up, and written once in each interval.
 _COUNTED_AT_ONCE = 10
@@ -17,24 +17,30 @@ _INTERVAL = 1.0
 
 async def turn_away(keeper: Keeper, name: str, seen: Seen, changed: Record) -> None:
     """Store `changed`, which is the case after it has refused one more retry. The refusal stands even if that fails."""
-    if isinstance(tally := keeper.backlog.jobs.get(name), _Tally):
-        tally.retries += 1
-        return
-    # The tally is queued first, so that retries which come during the write below add to it and don't collide with us.
-    keeper.backlog.add(tally := _Tally(keeper.store, name), _INTERVAL)
     record = seen.record
-    if record.turned_away < _COUNTED_AT_ONCE or changed.state != record.state:
-        try:
-            if await keeper.store.replace(name, seen.version, to_write(keeper.store, name, changed, seen.now)) is None:
-                return
-        except StoreError as error:
-            keeper.reporter.store_error(name, error)
+    parks = changed.state != record.state
+    if isinstance(tally := keeper.backlog.jobs.get(name), _Tally):
+        write_now = parks and tally.replacing != seen.version
+    else:
+        # The tally is queued first, so that retries which come during our write add to it and don't collide with us.
+        keeper.backlog.add(tally := _Tally(keeper, name), _INTERVAL)
+        write_now = parks or record.turned_away < _COUNTED_AT_ONCE
+    tally.retries += 1
+    if not write_now:
+        return
+
+    tally.replacing = seen.version
+    try:
+        if await keeper.store.replace(name, seen.version, to_write(keeper.store, name, changed, seen.now)) is None:
             return
-        tally.retries = max(0, tally.retries - 1)
-        if not tally.retries:
-            keeper.backlog.remove(tally)
-        if changed.state != record.state or _first_to_see_crash(record):
-            keeper.reporter.opened(name, changed)
+    except StoreError as error:
+        keeper.reporter.store_error(name, error)
+        return
+    tally.retries = max(0, tally.retries - 1)
+    if not tally.retries:
+        keeper.backlog.remove(tally)
+    if parks or _first_to_see_crash(record):
+        keeper.reporter.opened(name, changed)
 
 
 def _first_to_see_crash(record: Record) -> bool:
@@ -42,21 +48,31 @@ def _first_to_see_crash(record: Record) -> bool:
 
 
 class _Tally(Job):
-    def __init__(self, store: Backend, name: str) -> None:
+    """`retries` have not been stored yet. `replacing` is the version that a request last tried to replace at once."""
+
+    def __init__(self, keeper: Keeper, name: str) -> None:
         super().__init__(name, name, patience=60)
-        self._store = store
-        self.retries = 1
+        self._keeper = keeper
+        self.retries = 0
+        self.replacing = b""
 
     async def retry(self) -> float | None:
         # If the write fails these are not counted again, because it may have been applied.
         retries, self.retries = self.retries, 0
+        store = self._keeper.store
+        case: Record | None = None
 
         def decide(seen: Seen | None) -> Write | None:
+            nonlocal case
             if seen is None or seen.record.state not in transitions.CASES:
+                case = None
                 return None
-            return to_write(self._store, self.name, transitions.turned_away(seen.record, retries), seen.now)
+            case = seen.record
+            return to_write(store, self.name, transitions.turned_away(case, retries), seen.now)
 
         if retries:
             with contextlib.suppress(UnreadableError):
-                await update(self._store, self.name, decide, await read(self._store, self.name))
+                await update(store, self.name, decide, await read(store, self.name))
+                if case is not None and _first_to_see_crash(case):
+                    self._keeper.reporter.opened(self.name, case)
         return _INTERVAL if self.retries else None
