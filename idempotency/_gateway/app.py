@@ -63,12 +63,8 @@ class Gateway:
             return await self._lifespan(scope, receive, send)
 
         async def finish(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                # The middleware leaves the methods that it does not protect alone, so that header may still be there.
-                lines = [line for line in message["headers"] if line[0] != b"idempotency-set-outcome"]
-                if all(name != b"date" for name, _ in lines):
-                    lines.append((b"date", formatdate(usegmt=True).encode()))
-                message = {**message, "headers": lines}
+            if message["type"] == "http.response.start" and all(name != b"date" for name, _ in message["headers"]):
+                message = {**message, "headers": [*message["headers"], (b"date", formatdate(usegmt=True).encode())]}
             await send(message)
 
         app = await self._own_answer(scope) or self._guarded

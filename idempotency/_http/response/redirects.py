@@ -23,13 +23,14 @@ from msgspec.structs import replace
 from starlette.responses import RedirectResponse, Response
 from starlette.types import Scope
 
-from idempotency._core.record import Headers, Record, Redirect
+from idempotency._core.record import Headers, Record, Redirect, StoredResponse
 from idempotency._engine.claim import Claim, Denied, Replayed
 from idempotency._engine.engine import Engine
 from idempotency._engine.responses import header_value
 from idempotency._engine.run import Run
 from idempotency._http.routing.app_routes import AppRoutes
 from idempotency._http.routing.frameworks import UNKNOWN, Framework
+from idempotency._http.routing.paths import plain
 
 MOVED = frozenset((301, 307, 308))
 _MAX_HOPS = 10
@@ -74,14 +75,15 @@ async def resolve(
     """The answer to a claim whose key is in use, once redirects are taken into account."""
     for _ in range(_MAX_HOPS):
         record, code = answer.record, answer.code if isinstance(answer, Denied) else "replay"
-        if code not in ("replay", "payload_mismatch", "credential_mismatch") or claim.record.ticket:
+        same_request = code in ("replay", "response_unavailable")
+        if claim.record.ticket or not (same_request or code in ("payload_mismatch", "credential_mismatch")):
             break
         redirects = _redirects_of(record)
         ends_in_redirect = len(redirects) > len(record.redirects)
-        if code == "replay" and (not ends_in_redirect or redirects[-1].acted):
+        if same_request and (not ends_in_redirect or redirects[-1].acted):
             break
-        if repeated := _given_before(redirects, claim.record, scope):
-            return answer if code == "credential_mismatch" else repeated
+        if repeated := _given_before(redirects, (record if same_request else claim.record).fingerprint, scope):
+            return answer if code == "credential_mismatch" else _sendable(repeated)
         if not ends_in_redirect or not _may_take_over(redirects, record, code, scope, framework):
             return (code == "payload_mismatch" and _routers_redirect(record, scope, framework)) or answer
         claim.record, claim.or_run = replace(claim.record, redirects=redirects), False
@@ -91,15 +93,24 @@ async def resolve(
     return answer
 
 
-def _given_before(redirects: tuple[Redirect, ...], claim: Record, scope: Scope) -> Redirect | None:
+def _given_before(redirects: tuple[Redirect, ...], fingerprint: bytes, scope: Scope) -> Redirect | None:
     """The redirect that this very request was answered with."""
     for redirect in redirects:
-        if redirect.fingerprint == claim.fingerprint:
+        if redirect.fingerprint == fingerprint:
             # The scheme and the host are not in the fingerprint, so a request that has corrected them matches too.
             here = _address_of(scope)
             if redirect.acted or _target(redirect.response.headers, here) != here:
                 return redirect
     return None
+
+
+def _sendable(redirect: Redirect) -> Redirect:
+    """A redirect whose body was too large to store does its job without one."""
+    response = redirect.response
+    if response.body is not None:
+        return redirect
+    headers = [header for header in response.headers if not header[0].lower().startswith(b"content-")]
+    return replace(redirect, response=StoredResponse(response.status, [*headers, (b"content-length", b"0")], b""))
 
 
 def _may_take_over(
@@ -133,7 +144,7 @@ def _routers_redirect(record: Record, scope: Scope, framework: Framework) -> Res
 def _redirects_of(record: Record) -> tuple[Redirect, ...]:
     """The redirects that led to this record, and its own response if that is one too."""
     response = record.response
-    if response is None or response.status not in MOVED or response.body is None:
+    if response is None or response.status not in MOVED or not header_value(response.headers, b"location"):
         return record.redirects
     if record.state == "declined":
         # A handler can also declare a redirect `declined`. That is final, unless it only corrects the address.
@@ -148,7 +159,9 @@ def _redirects_of(record: Record) -> tuple[Redirect, ...]:
 def _same_handler(path: str, scope: Scope, framework: Framework) -> bool:
     """Whether this request may reach the handler that served `path`. Where the routes don't say, the paths do."""
     earlier, now = _handler(path, scope, framework), _handler(scope["path"], scope, framework)
-    return _same_path(path, scope["path"]) if earlier is None or now is None else earlier == now
+    if earlier is None or now is None:  # Some routers ignore the case of letters, and extra slashes.
+        return plain(path).lower() == plain(scope["path"]).lower()
+    return earlier == now
 
 
 def _handler(path: str, scope: Scope, framework: Framework) -> object:

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from fastapi import Request
 from fastapi.responses import StreamingResponse
 
 from idempotency import Policy
@@ -61,3 +62,17 @@ async def test_endless_stream_stops_once_its_client_has_left(build, redis_store,
 
     await asyncio.gather(call.task, return_exceptions=True)
     assert [case.state for case in await open_cases(redis_store)] == ["unknown"]
+
+
+async def test_handler_that_waits_for_the_disconnect_hears_of_it_once_it_is_overdue(build, redis_store):
+    app = build(redis_store, policy=Policy(lease=0.2, overdue_after=0.3))
+
+    @app.post("/pay")
+    async def long_poll(request: Request):
+        await request.body()
+        app.runs.append((await request.receive())["type"])
+
+    call = Call(app)
+    call.left.set()
+    await call.task
+    assert app.runs == ["http.disconnect"]

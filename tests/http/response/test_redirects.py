@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.middleware.httpsredirect import HTTPSRedirectMiddleware
 
@@ -270,3 +270,26 @@ async def test_redirect_that_corrects_the_scheme_does_not_close_a_case(build, re
     await post(app, "https://api.test/pay")
     await post(app, "http://api.test/pay", follow=False)
     assert [case.state for case in await open_cases(redis_store)] == ["unknown"]
+
+
+@pytest.mark.parametrize(("asked", "location"), [("/pay", "/pay/"), ("/v1/pay", "/pay/")])
+async def test_redirect_whose_body_was_too_large_to_store_is_still_followed(redis_store, asked, location):
+    runs = []
+
+    async def api(scope, receive, send):
+        runs.append(scope["path"])
+        moved = Response("x" * 100, 308, {"Location": location})
+        await (Response("paid") if scope["path"] == location else moved)(scope, receive, send)
+
+    app = IdempotencyMiddleware(api, store=redis_store, policy=Policy(max_response_bytes=10))
+    first, retry = await post(app, asked), await post(app, asked)
+
+    assert first.text == retry.text == "paid"
+    assert runs == [asked, location]
+
+
+@pytest.mark.parametrize("location", ["/PAY", "//pay"])
+async def test_path_that_an_unseen_router_may_read_as_the_same_does_not_run_again(unseen, location):
+    app = unseen({"http://api.test/pay": (f"http://api.test{location}", 307)})
+    assert code(await post(app, "/pay")) == "payload_mismatch"
+    assert len(app.runs) == 1
