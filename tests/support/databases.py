@@ -92,7 +92,7 @@ class PostgresServer(Database):
         else:
             self.run("initdb", "-D", self.data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
             rules = ["local all all trust", "host all,replication postgres 127.0.0.1/32 trust"]
-            (self.data / "pg_hba.conf").write_text("\n".join([*rules, "host all all 127.0.0.1/32 scram-sha-256\n"]))
+            (self.data / "pg_hba.conf").write_text("\n".join([*rules, "host all all 127.0.0.1/32 md5\n"]))
         settings = ["listen_addresses=127.0.0.1", f"unix_socket_directories={self.directory}", *self._settings]
         return [server_program("postgres"), "-D", self.data, "-p", self.port, *(f"--{each}" for each in settings)]
 
