@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-OPEN = ("unknown", "parked", "overdue", "unreadable")
+OPEN = ("unknown", "unfinished", "parked", "overdue", "unreadable")
 
 
 @dataclass(frozen=True, kw_only=True)

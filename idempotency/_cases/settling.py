@@ -9,7 +9,7 @@ from idempotency._cases.case import Case, Change
 from idempotency._cases.changing import Action, as_conflicts, present, rewrite
 from idempotency._cases.describing import describe
 from idempotency._cases.finding import Found, find
-from idempotency._core import casework, transitions
+from idempotency._core import casework, settlements, transitions
 from idempotency._core.errors import ConflictError, StoreError
 from idempotency._core.record import Assignment, Record, Settlement, StoredResponse
 from idempotency._core.verdicts import Reconcile
@@ -34,10 +34,10 @@ async def settle(
     judged = key if isinstance(key, Case) else found.case
     verdict = Settlement(decision, action.by, action.reason, found.entry.now)
     if found.case.state == "unreadable" and decision == "discard" and force:
-        return await _replace_unreadable(action, found, transitions.tombstone(verdict))
+        return await _replace_unreadable(action, found, settlements.tombstone(verdict))
 
     def change(seen: Seen) -> Record | None:
-        settled = transitions.settle(seen.record, verdict, response, force=force)
+        settled = settlements.settle(seen.record, verdict, response, force=force)
         if settled is not None and seen.record.owner.hex() != judged.attempt_id:
             raise ConflictError("Another attempt has begun since it was read. Look at it again.")
         if unless_succeeded:
@@ -75,14 +75,14 @@ async def reconcile(engine: Engine, found: Found, function: Reconcile) -> Change
 async def redeliver(action: Action, name: str, courier: redelivery.Courier) -> Change:
     store = action.store
     ticket, digest = redelivery.new_ticket(name)
-    record, now, changed = await rewrite(store, name, lambda seen: transitions.issue_ticket(seen.record, digest))
+    record, now, changed = await rewrite(store, name, lambda seen: settlements.issue_ticket(seen.record, digest))
     if not changed or record.request is None:
         return Change(case=describe(name, record, now), changed=False)
     try:
         status, body = await asyncio.to_thread(courier.deliver, record.method, record.request, ticket)
     finally:
         with contextlib.suppress(StoreError):
-            await rewrite(store, name, lambda seen: transitions.revoke_ticket(seen.record, digest))
+            await rewrite(store, name, lambda seen: settlements.revoke_ticket(seen.record, digest))
     with as_conflicts():
         after = present(name, await read(store, name))
     if after.record.owner == record.owner:

@@ -22,5 +22,9 @@ class ConflictError(Exception):
     """The operation is not in a state that allows this, or somebody else got there first."""
 
 
+class HaltedError(ConflictError):
+    """The attempt can't get past a step. It ends there, whatever the handler makes of this exception."""
+
+
 def missing_extra(extra: str) -> ImportError:
     return ImportError(f"This needs the '{extra}' extra: install asgi-idempotency[{extra}].")

@@ -9,6 +9,8 @@ Kind = Literal[
     "unprotected",
     # What happened to an operation or the store along the way.
     "opened",
+    "unfinished",
+    "step",
     "parked",
     "overdue",
     "reconciled",
@@ -46,3 +48,5 @@ class Event:
     """The reason or the evidence that they gave."""
     assignee: str | None = None
     """Who got the case, in an "assigned" event."""
+    step: str | None = None
+    """The name of the step that the event is about."""

@@ -53,8 +53,9 @@ class Policy:
         wait: How long a duplicate waits for the original's response before it gets `in_flight`.
         max_attempts: How many runs of one operation there are before it is parked.
         on_unknown: What a retry does after an exception or a crash. `"hold"` waits for a person, and `"rerun"` runs
-            the handler again. A reconcile function is given the `Operation`, looks at the target system, and
-            returns `Done`, `NotDone` or `StillUnknown`.
+            the handler again. `"resume"` is your word that everything outside a step is safe to repeat, so that a
+            retry may finish the work; it implies `required`. A reconcile function is given the `Operation`, looks at
+            the target system, and returns `Done`, `NotDone` or `StillUnknown`.
         on_late_error: What an exception after a complete response means. `"unknown"` opens a case, because it may
             be a failed commit. `"ignore"` leaves the response's outcome alone.
         outcomes: Statuses whose outcome differs from the usual one, such as `{502: "failed"}`.
@@ -79,7 +80,7 @@ class Policy:
     overdue_after: float | timedelta = 5 * 60
     wait: float | timedelta = 0
     max_attempts: int = 5
-    on_unknown: Literal["hold", "rerun"] | Reconcile = "hold"
+    on_unknown: Literal["hold", "rerun", "resume"] | Reconcile = "hold"
     on_late_error: Literal["unknown", "ignore"] = "unknown"
     outcomes: Mapping[int, str] = field(default_factory=dict, hash=False)
     key: Callable[[Any], str | Awaitable[str | None] | None] | None = None
@@ -112,16 +113,17 @@ class Policy:
         whole_number("max_attempts", self.max_attempts, least=1)
         whole_number("max_request_bytes", self.max_request_bytes, least=0)
         whole_number("max_response_bytes", self.max_response_bytes, least=0)
-        if self.on_unknown not in ("hold", "rerun") and not callable(self.on_unknown):
-            raise ValueError(f"on_unknown must be 'hold', 'rerun' or a reconcile function, not {self.on_unknown!r}")
+        if self.on_unknown not in ("hold", "rerun", "resume") and not callable(self.on_unknown):
+            raise ValueError(
+                f"on_unknown must be 'hold', 'rerun', 'resume' or a reconcile function, not {self.on_unknown!r}"
+            )
+        if self.on_unknown == "resume":
+            self.__dict__["required"] = True
         if self.on_late_error not in ("unknown", "ignore"):
             raise ValueError(f"on_late_error must be 'unknown' or 'ignore', not {self.on_late_error!r}")
         if self.in_flight_status not in (None, *IN_FLIGHT_STATUSES):
             raise ValueError(f"in_flight_status must be 409, 425, 429 or 503, not {self.in_flight_status!r}")
         self.__dict__["outcomes"] = _checked_outcomes(self.outcomes)
-
-    def _overridden_by(self, other: "Policy") -> "Policy":
-        return overridden(self, other)
 
     @cached_property
     def _terms(self) -> Terms:

@@ -12,11 +12,18 @@ from msgspec import Struct, field
 from idempotency._core.errors import UnreadableError
 
 Outcome = Literal["done", "declined", "rejected", "failed", "unknown"]
-State = Literal["running", "done", "declined", "failed", "unknown", "parked", "discarded"]
+State = Literal["running", "done", "declined", "failed", "unknown", "unfinished", "parked", "discarded"]
+# What may settle a step that is in doubt. "result" marks one that took effect, and whose result a person must give.
+Remedy = Literal["hold", "rerun", "check", "transaction", "result"]
 Headers = list[tuple[bytes, bytes]]
 
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+# The states in which an operation's work is over.
+CLOSED = ("done", "declined", "discarded")
 FORMAT = b"\x01"
+# The first release drops members that it doesn't know whenever it rewrites a record, and would then run a finished step
+# again. It refuses this byte as unreadable. Byte 2 is the encrypted envelope.
+FORMAT_WITH_STEPS = b"\x03"
 
 
 class Terms(Struct, array_like=True, frozen=True, gc=False):
@@ -70,11 +77,23 @@ class Attempt(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False
     where: str = ""
 
 
-class Settlement(Struct, array_like=True, frozen=True, gc=False):
+class Settlement(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     action: Literal["confirm", "release", "discard"]
     by: str
     reason: str
     at: int
+    step: str = ""  # Empty if it is about the whole operation.
+
+
+class Step(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+    name: str
+    state: Literal["running", "done", "unknown"]
+    remedy: Remedy
+    started: int  # Of its first call that may have taken effect.
+    ended: int = 0
+    result: bytes = b""
+    cause: str = ""
+    rerun_until: int = 0
 
 
 class Assignment(Struct, array_like=True, frozen=True, gc=False):
@@ -110,7 +129,7 @@ class Record(Struct, omit_defaults=True, frozen=True, gc=False):
     started: int = field(name="S", default=0)
     opened: int = field(name="O", default=0)
     count: int = field(name="N", default=1)
-    # Some attempt may have taken effect, and nobody has yet said whether it did.
+    # Some attempt may have taken effect outside its steps, and nobody has yet said whether it did.
     doubt: bool = field(name="D", default=False)
     # The lease is held by a reconcile function, not by the handler.
     checking: bool = field(name="K", default=False)
@@ -125,6 +144,11 @@ class Record(Struct, omit_defaults=True, frozen=True, gc=False):
     assignments: tuple[Assignment, ...] = field(name="G", default=())
     # The policy's lease, while `terms.lease` holds only what was left of it when an operator wrote the record.
     full_lease: int = field(name="F", default=0)
+    steps: tuple[Step, ...] = field(name="P", default=())
+    # The latest attempt ran under "resume", and no earlier one left doubt. A worker that drops this holds the case.
+    resumable: bool = field(name="U", default=False)
+    # Its sender may give up, so under "resume" a failure stays a case even if nothing has happened yet.
+    owed: bool = field(name="B", default=False)
 
 
 _encoder = msgspec.msgpack.Encoder()
@@ -133,11 +157,12 @@ _decoder = msgspec.msgpack.Decoder(Record)
 
 def encode(record: Record) -> bytes:
     payload = _encoder.encode(record)
-    return FORMAT + crc32(payload).to_bytes(4) + payload
+    needs_steps = (record.steps and record.state not in CLOSED) or record.state == "unfinished"
+    return (FORMAT_WITH_STEPS if needs_steps else FORMAT) + crc32(payload).to_bytes(4) + payload
 
 
 def decode(data: bytes) -> Record:
-    if not data.startswith(FORMAT):
+    if not data.startswith((FORMAT, FORMAT_WITH_STEPS)):
         raise UnreadableError("it is damaged, or was written by a newer release")
     payload = data[5:]
     if crc32(payload).to_bytes(4) != data[1:5]:

@@ -1,16 +1,19 @@
-"""Every rule about an operation's state, as pure functions.
+"""The rules about an operation's state, as pure functions.
 
     (none) -> running -> done | declined -> expires
-                 |-> failed  -> running ...           -> parked
-                 '-> unknown -> running ... (rerun)   -> parked
-    unknown, parked -> done (confirm) | failed (release) | discarded (discard)
+                 |-> failed     -> running ...           -> parked
+                 |-> unfinished -> running ...           -> parked -> running (after a pause, under "resume")
+                 '-> unknown    -> running ... (rerun)   -> parked
+    unknown, unfinished, parked -> done (confirm) | failed or unfinished (release) | discarded (discard)
 
 Three parties write to a record. A request *arrives*, and may start an attempt. The attempt's owner *ends* it.
-An operator, or a reconcile function, *settles* a case. Each reads the record through `observe`, because a
-crash writes nothing: a lapsed lease is a state that only the clock shows.
+An operator, or a reconcile function, *settles* a case; those rules are in `settlements`. Each reads the record through
+`observe`, because a crash writes nothing: a lapsed lease is a state that only the clock shows.
 
-Doubt is the one thing that must never be lost. It begins when an attempt ends unknown, and ends only with a
-definite result or a settlement. The handler runs under doubt only if the policy says "rerun".
+Two things must never be lost. One is doubt. It begins when an attempt ends unknown, and ends only with a definite
+result or a settlement. The handler runs under doubt only if the policy says "rerun". The other is a step that has
+taken effect or may have, which keeps the record among the cases until the operation is closed. Under "resume" nothing
+outside a step counts as an effect, so there all doubt lies in the steps, and `steps` has the rules for it.
 """
 
 from typing import Literal
@@ -18,13 +21,15 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from idempotency._core.errors import ConflictError
-from idempotency._core.record import Attempt, Outcome, Record, Settlement, StoredResponse
+from idempotency._core import steps
+from idempotency._core.record import Attempt, Outcome, Record, StoredResponse
 
 LAPSED = "lease lapsed"
 HISTORY = 20
 # The states that stay until somebody or something settles them.
-CASES = ("unknown", "parked")
+CASES = ("unknown", "unfinished", "parked")
+REDELIVERABLE = ("parked", "unfinished", "failed")
+_LONGEST_PAUSE = 3_600_000
 
 Decision = Literal[
     "run",
@@ -42,18 +47,27 @@ Decision = Literal[
 
 
 class Ending(Struct, frozen=True, gc=False):
-    """How an attempt ended. `bare_conflict` marks a 409 that nobody gave an outcome."""
+    """How an attempt ended.
+
+    `bare_conflict` marks a 409 that nobody gave an outcome, and `explicit` an outcome that the handler named itself.
+    `accounted` has the steps that gave this attempt a result, or whose exception its handler caught.
+    """
 
     outcome: Outcome
     cause: str = ""
     response: StoredResponse | None = None
     bare_conflict: bool = False
     where: str = ""
+    explicit: bool = False
+    accounted: frozenset[str] = frozenset()
 
 
 def observe(record: Record, written: int, now: int) -> Record:
     """The record as it stands at `now`, given when it was written."""
     if record.state != "running":
+        # Time can hold a step too, since a target forgets its keys.
+        if record.steps and record.state in CASES and not record.doubt and _waits_for_a_person(record, now):
+            return replace(record, state="unknown")
         return record
     if not record.created:
         record = replace(record, created=written, started=written)
@@ -64,20 +78,44 @@ def observe(record: Record, written: int, now: int) -> Record:
         record = replace(record, terms=replace(record.terms, lease=record.full_lease), full_lease=0)
     if record.checking:
         return replace(record, state="unknown", checking=False, owner=record.checked, checked=b"")
-    return _opened(_with_attempt(record, "unknown", LAPSED, end), "unknown", end)
+    if not record.resumable:
+        return _opened(with_attempt(record, "unknown", LAPSED, end), "unknown", end)
+    record = with_attempt(record, reported(record, Ending("unknown")), LAPSED, end)
+    return left_open(replace(record, opened=record.opened or end), now)
 
 
 def outcome_of(record: Record) -> str:
     if record.state == "running":
         return "pending"
-    if record.state in ("parked", "discarded"):
-        return "unknown" if record.doubt else "failed"
+    if record.state in ("parked", "unfinished", "discarded"):
+        return "unknown" if record.doubt or has_begun(record) else "failed"
     return record.state
+
+
+def has_begun(record: Record) -> bool:
+    """Whether an open operation has a step that took effect or may have, or has told its client of a success."""
+    return bool(record.steps) or record.response is not None
+
+
+def is_in_doubt(record: Record) -> bool:
+    return record.doubt or steps.in_doubt(record) is not None
+
+
+def resumes_at(record: Record) -> int | None:
+    """From when a retry would resume the operation. None if no retry will."""
+    if not record.resumable or record.doubt or record.state not in REDELIVERABLE:
+        return None
+    if record.state != "parked":
+        return 0
+    terms = record.terms
+    pause = min(terms.lease << min(max(0, record.count - terms.max_attempts), 32), _LONGEST_PAUSE)
+    at = (record.attempts[-1].ended if record.attempts else record.opened) + pause
+    return at if at < record.created + terms.ttl else None
 
 
 def had_no_effect(record: Record) -> bool:
     """Whether the operation was declined and nothing under its key took effect, so that a new key is safe."""
-    return outcome_of(record) == "declined" and not any(redirect.acted for redirect in record.redirects)
+    return outcome_of(record) == "declined" and not record.steps and not any(each.acted for each in record.redirects)
 
 
 def is_overdue(record: Record, now: int) -> bool:
@@ -89,8 +127,10 @@ def lifetime(record: Record, now: int) -> tuple[int | None, int | None]:
     terms = record.terms
     if record.state == "running":
         overdue = terms.overdue_after - (now - record.started if record.started else 0)
-        return terms.case_ttl and terms.lease + terms.case_ttl, min(terms.lease, overdue)
-    if record.state in ("unknown", "parked"):
+        harmless_crash = record.resumable and not (record.owed or record.checking or has_begun(record))
+        kept = terms.ttl if harmless_crash and record.count < terms.max_attempts else terms.case_ttl
+        return kept and terms.lease + kept, min(terms.lease, overdue)
+    if record.state in CASES:
         return terms.case_ttl and max(1, record.opened + terms.case_ttl - now), record.opened - now
     return terms.ttl, None
 
@@ -143,11 +183,16 @@ def arrive(record: Record, claim: Record, now: int, *, can_check: bool) -> tuple
             return "in_flight", None
         case "discarded":
             return "discarded", None
+        case _ if _is_rolled_back(record, claim):
+            return "outcome_unknown", turned_away(_opened(record, "unknown", now))
         case "parked":
-            return "parked", turned_away(record)
+            record = replace(record, resumable=record.resumable and claim.resumable)
+            if (at := resumes_at(record)) is None or now < at:
+                return "parked", turned_away(record)
+            return "run", _next_attempt(record, claim, now)
         case "unknown" if can_check and may_check(record):
             return "check", begin_check(replace(record, terms=claim.terms), claim.owner, now)
-        case "unknown" if not claim.terms.rerun:
+        case "unknown" if (record.doubt and not claim.terms.rerun) or _waits_for_a_person(record, now):
             return "outcome_unknown", turned_away(record)
 
     if record.count >= claim.terms.max_attempts:
@@ -166,13 +211,15 @@ def arrive_with_ticket(record: Record, claim: Record, now: int) -> tuple[Decisio
     ]
     if record.fingerprint != claim.fingerprint and (kept[0] is None or kept[0] != kept[1]):
         return "payload_mismatch", None
+    if _is_rolled_back(record, claim):
+        return "outcome_unknown", None
     # No client is there to retry, so a failure goes straight back among the cases.
     claim = replace(claim, terms=replace(claim.terms, max_attempts=1))
     return "run", _next_attempt(record, claim, now)
 
 
 def holds_ticket(record: Record, ticket: bytes) -> bool:
-    return bool(ticket) and record.ticket == ticket and record.state in ("parked", "failed") and not record.doubt
+    return bool(ticket) and record.ticket == ticket and record.state in REDELIVERABLE and not record.doubt
 
 
 def turned_away(record: Record, retries: int = 1) -> Record:
@@ -181,11 +228,20 @@ def turned_away(record: Record, retries: int = 1) -> Record:
 
 def may_check(record: Record) -> bool:
     """Whether a reconcile function may judge the case. Erasure takes away the notes that it would go by."""
-    return record.state in CASES and record.doubt and not record.erased
+    return record.state in CASES and is_in_doubt(record) and not record.erased
 
 
 def begin_check(record: Record, owner: bytes, now: int) -> Record:
     return replace(record, state="running", checking=True, checked=record.owner, owner=owner, started=now)
+
+
+def _is_rolled_back(record: Record, claim: Record) -> bool:
+    """Whether work that was begun under "resume" meets a route without it, whose handler may not know its steps."""
+    return record.resumable and not claim.resumable and has_begun(record)
+
+
+def _waits_for_a_person(record: Record, now: int) -> bool:
+    return bool(record.steps) and (record.erased or steps.held(record, now) is not None)
 
 
 def _next_attempt(record: Record, claim: Record, now: int) -> Record:
@@ -198,6 +254,8 @@ def _next_attempt(record: Record, claim: Record, now: int) -> Record:
         request=None if record.erased else record.request or claim.request,
         started=now,
         count=record.count + 1,
+        resumable=claim.resumable,
+        owed=claim.owed,
         ticket=b"",
     )
 
@@ -209,12 +267,23 @@ def reported(running: Record, ending: Ending) -> Outcome:
     """The outcome that the client is told. An attempt that did nothing can't vouch for an earlier one."""
     if running.doubt and (ending.outcome in ("rejected", "failed") or ending.bare_conflict):
         return "unknown"
+    if running.steps:
+        closes = ending.outcome in ("done", "declined") and (
+            ending.explicit or all(step.name in ending.accounted for step in running.steps)
+        )
+        return ending.outcome if closes else "unknown"
+    if running.resumable and ending.outcome in ("unknown", "failed") and not _names_doubt(ending):
+        return "failed" if ending.response is None and running.response is None else "unknown"
     return ending.outcome
+
+
+def _names_doubt(ending: Ending) -> bool:
+    return ending.explicit and ending.outcome == "unknown"
 
 
 def end(running: Record, before: Record | None, ending: Ending, now: int) -> Record | None:
     """The record after an attempt. None means that there is none."""
-    if ending.outcome == "rejected":
+    if ending.outcome == "rejected" and running.steps == (before.steps if before else ()):
         # A rejection brings a response only if it is a redirect that can't be proved harmless. That is remembered,
         # unless it would take the place of earlier attempts.
         if ending.response is None or running.attempts or running.settlements:
@@ -224,7 +293,8 @@ def end(running: Record, before: Record | None, ending: Ending, now: int) -> Rec
     outcome = reported(running, ending)
     if outcome == "done" or outcome == "declined":
         if running.attempts or running.settlements:
-            record = _with_attempt(running, outcome, ending.cause, now)
+            record = with_attempt(running, outcome, ending.cause, now)
+            record = replace(record, steps=steps.without_results(record.steps))
             return replace(record, state=outcome, response=ending.response, doubt=False, request=None, opened=0)
         return Record(
             outcome,
@@ -239,33 +309,35 @@ def end(running: Record, before: Record | None, ending: Ending, now: int) -> Rec
             running.notes,
             terms=running.terms,
             redirects=running.redirects,
+            # After a decline, they show that a new key is not safe.
+            steps=steps.without_results(running.steps) if outcome == "declined" else (),
         )
 
-    record = _with_attempt(running, ending.outcome, ending.cause, now, ending.where)
+    # The history shows what this attempt did, whatever earlier ones left in doubt.
+    own = ending.outcome if running.doubt or ending.outcome in ("rejected", "failed") else outcome
+    record = with_attempt(running, own, ending.cause, now, ending.where)
     if ending.outcome == "unknown" and ending.response is not None:
         record = replace(record, response=ending.response)
+    return left_open(replace(record, doubt=True) if _names_doubt(ending) else record, now)
+
+
+def left_open(record: Record, now: int) -> Record:
+    """The state of an operation that nobody is running, and that is not closed."""
     spent = record.count >= record.terms.max_attempts
-    if outcome == "failed":
-        return _opened(record, "parked", now) if spent else replace(record, state="failed", opened=0)
-    return _opened(record, "parked" if spent and record.terms.rerun else "unknown", now)
+    if record.doubt:
+        return _opened(record, "parked" if spent and record.terms.rerun else "unknown", now)
+    if _waits_for_a_person(record, now):
+        return _opened(record, "unknown", now)
+    if spent:
+        return _opened(record, "parked", now)
+    if has_begun(record) or (record.owed and record.resumable):
+        return _opened(record, "unfinished", now)
+    return replace(record, state="failed", opened=0)
 
 
 def undone(before: Record | None) -> Record | None:
     """The record after an attempt that did nothing at all."""
     return before and replace(before, ticket=b"")
-
-
-def end_check(running: Record, before: Record, verdict: Settlement | None, response: StoredResponse | None) -> Record:
-    """The record after a reconcile function. Unlike an operator's release, its "not done" resets no attempts."""
-    record = replace(before, notes=running.notes, terms=running.terms)
-    if verdict is None:
-        return record
-    record = _settled(record, verdict, response)
-    if verdict.action == "confirm":
-        return record
-    if before.count >= record.terms.max_attempts:
-        return replace(record, state="parked", count=before.count, opened=before.opened)
-    return replace(record, count=before.count)
 
 
 def merge(record: Record, current: Record) -> Record:
@@ -277,72 +349,19 @@ def merge(record: Record, current: Record) -> Record:
     return erase(record) if current.erased else record
 
 
-def _with_attempt(record: Record, outcome: Outcome, cause: str, now: int, where: str = "") -> Record:
+def with_attempt(record: Record, outcome: Outcome, cause: str, now: int, where: str = "") -> Record:
     attempts = (*record.attempts, Attempt(record.started, now, outcome, cause, record.trace_id, where))
     if len(attempts) > HISTORY:  # The first attempt says how the trouble began.
         attempts = (attempts[0], *attempts[1 - HISTORY :])
-    return replace(record, attempts=attempts, doubt=record.doubt or outcome == "unknown")
+    doubt = record.doubt or (outcome == "unknown" and not record.resumable)
+    return replace(steps.interrupted(record, cause, now), attempts=attempts, doubt=doubt)
 
 
-def _opened(record: Record, state: Literal["unknown", "parked"], now: int) -> Record:
+def _opened(record: Record, state: Literal["unknown", "unfinished", "parked"], now: int) -> Record:
     return replace(record, state=state, opened=record.opened or now)
-
-
-# An operator writes. None means that the command has already taken effect.
-
-
-def settle(record: Record, verdict: Settlement, response: StoredResponse | None, *, force: bool) -> Record | None:
-    state, action = record.state, verdict.action
-    if state in ("unknown", "parked") or (state == "running" and force):
-        if state == "running" and not record.checking:
-            record = _with_attempt(record, "unknown", "overridden", verdict.at)
-        return _settled(record, verdict, response)
-    if state == "failed" and action != "release":
-        return _settled(record, verdict, response)
-
-    released = bool(record.settlements) and record.settlements[-1].action == "release"
-    if (action, state) in (("confirm", "done"), ("release", "failed"), ("discard", "discarded")):
-        return None
-    if action == "release" and released and state != "running":
-        return None
-    if state == "running":
-        raise ConflictError("It is still running under a live lease. Wait for it, or use force.")
-    raise ConflictError(f"It is already {state}.")
-
-
-def _settled(record: Record, verdict: Settlement, response: StoredResponse | None) -> Record:
-    settlements = (*record.settlements, verdict)[-HISTORY:]
-    record = replace(record, settlements=settlements, owner=b"", ticket=b"", checking=False, checked=b"", opened=0)
-    if verdict.action == "confirm":
-        return replace(record, state="done", doubt=False, request=None, response=response or record.response)
-    if verdict.action == "release":
-        return replace(record, state="failed", doubt=False, count=0, response=None)
-    return replace(record, state="discarded", request=None, response=None)
-
-
-def tombstone(verdict: Settlement) -> Record:
-    """What stands in for an unreadable record that was discarded."""
-    return Record("discarded", "", b"", "", "", doubt=True, settlements=(verdict,))
-
-
-def issue_ticket(record: Record, ticket: bytes) -> Record | None:
-    if record.state in ("done", "declined"):
-        return None
-    if record.doubt and record.state in ("unknown", "parked"):
-        raise ConflictError("It may have taken effect. Check the target system, and release it before you redeliver.")
-    if record.state not in ("parked", "failed"):
-        raise ConflictError(f"It is {record.state}. Only a parked, failed or released operation can be redelivered.")
-    if record.request is None:
-        raise ConflictError(
-            "Its request was not kept: keep_request was off, the body was over 1 MiB, or it was erased."
-        )
-    return replace(record, ticket=ticket)
-
-
-def revoke_ticket(record: Record, ticket: bytes) -> Record | None:
-    return replace(record, ticket=b"") if record.ticket == ticket else None
 
 
 def erase(record: Record) -> Record:
     response = record.response and StoredResponse(record.response.status, [], None)
+    record = replace(record, steps=steps.without_results(record.steps))
     return replace(record, erased=True, redirects=(), response=response, request=None, notes=b"")

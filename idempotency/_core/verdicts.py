@@ -21,11 +21,13 @@ class Done:
 
     Args:
         response: What retries of a request get. Without it they get the kept response, or `response_unavailable`.
+        result: For a step or a guarded function, the value that the call would have returned.
         evidence: What showed that it happened. It is stored in the case's history.
     """
 
     response: WholeResponse | None = None
     _: KW_ONLY
+    result: Any = None
     evidence: str = ""
 
 

@@ -28,6 +28,12 @@ def blame(error: BaseException) -> tuple[str, str]:
     return type(error).__name__[:100], where[:200]
 
 
+def left_the_app(error: BaseException) -> bool:
+    """Whether an exception has travelled up into a web framework, so that the handler did not catch it itself."""
+    # A handler calls `run_in_threadpool` itself, so that module doesn't count.
+    return any(_package(frame) in _FRAMEWORKS and _module(frame) != "starlette.concurrency" for frame in _frames(error))
+
+
 def _frames(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 

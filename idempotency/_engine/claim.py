@@ -36,3 +36,4 @@ class Denied(Struct, frozen=True, gc=False):
     code: Decision
     record: Record
     now: int = 0
+    step: str | None = None  # The step at which an attempt has just stopped.

@@ -47,6 +47,8 @@ class Engine:
         Whoever gets a `Run` must end it.
         """
         keeper = self.keeper()
+        if claim.policy.on_unknown == "resume":
+            claim.record = replace(claim.record, resumable=True, owed=claim.record.owed or claim.policy.key is not None)
         began = perf_counter()
         try:
             answer = await arrive(keeper, claim, callable(claim.policy.on_unknown))

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from typing import Any, Literal
 
-from idempotency._core import transitions
+from idempotency._core import results, settlements, transitions
 from idempotency._core.record import Settlement, StoredResponse
 from idempotency._core.verdicts import Done, NotDone, Reconcile, StillUnknown
 from idempotency._engine import responses
@@ -47,7 +47,7 @@ async def reconcile(run: Run, function: Reconcile, *, for_retry: bool) -> Litera
 
     if verdict is None and for_retry:
         before = transitions.turned_away(before)
-    record = transitions.end_check(run.running, before, verdict, response)
+    record = settlements.end_check(run.running, before, verdict, response)
     run.end(record)
     if not await run.save():
         return "overtaken"
@@ -66,6 +66,8 @@ async def _verdict(run: Run, function: Reconcile) -> tuple[Settlement | None, St
     response = None
     if isinstance(answer, Done) and answer.response is not None:
         response = await responses.compressed(responses.given_by_hand(answer.response))
+    elif isinstance(answer, Done) and answer.result is not None:
+        response = await responses.compressed(responses.of_result(results.encode(answer.result)))
     by = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', type(function).__name__)}"
     action = "confirm" if isinstance(answer, Done) else "release"
     return settlement(action, by, str(answer.evidence) or "reconciled", run.record.now()), response

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from idempotency._core import transitions
+from idempotency._core import steps, transitions
 from idempotency._core.events import Event, Kind
 from idempotency._core.record import Record
 
@@ -19,6 +19,7 @@ Hook = Callable[[Event], object]
 
 _WARNINGS = {
     "opened": "has an unknown outcome (%s). Check the target system, then confirm or release it",
+    "unfinished": "is unfinished (%s). A retry will resume it",
     "parked": "is parked (%s). Mend the cause, then release, redeliver or discard it",
     "overdue": "is overdue (%s)",
     "conflict": "was taken over or settled while an attempt still ran (%s). It may have taken effect twice",
@@ -70,10 +71,11 @@ class Reporter:
             # Every conflict is logged, because nothing else records it.
             log = logger.warning if kind == "conflict" else self.warn
             log(message, name, record.key, f"{record.method} {record.path}", cause)
+        self._about(kind, name, record, outcome=transitions.outcome_of(record), cause=cause, **details)
+
+    def _about(self, kind: Kind, name: str, record: Record, **details: Any) -> None:
         self.emit(
             kind,
-            outcome=transitions.outcome_of(record),
-            cause=cause,
             route=record.route or None,
             method=record.method,
             operation=name,
@@ -83,7 +85,15 @@ class Reporter:
         )
 
     def opened(self, name: str, record: Record) -> None:
-        self.case("parked" if record.state == "parked" else "opened", name, record, cause_of(record))
+        kind: Kind = (
+            "parked" if record.state == "parked" else "unfinished" if record.state == "unfinished" else "opened"
+        )
+        step = steps.in_doubt(record)
+        self.case(kind, name, record, cause_of(record), step=step.name if step else None)
+
+    def step(self, name: str, record: Record, step: str, outcome: str, cause: str | None) -> None:
+        if self.hooks:
+            self._about("step", name, record, outcome=outcome, cause=cause, step=step)
 
     def store_error(self, name: str, error: Exception) -> None:
         # An outage fails every request. The events count them; the log need only say that it goes on.

@@ -46,6 +46,11 @@ async def compressed(response: StoredResponse) -> StoredResponse:
     return StoredResponse(response.status, response.headers, await in_thread(zlib.compress, body, 1), True)
 
 
+def of_result(result: bytes) -> StoredResponse:
+    """A function's result, as JSON, in the form in which a record holds a response."""
+    return StoredResponse(200, [(b"content-type", b"application/json")], result)
+
+
 def given_by_hand(response: object) -> StoredResponse:
     """A Starlette response from an operator or a reconcile function."""
     try:

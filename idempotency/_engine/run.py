@@ -16,6 +16,7 @@ from idempotency._core.transitions import Ending
 from idempotency._engine.backlog import Job
 from idempotency._engine.keeper import Keeper
 from idempotency._engine.ownership import OwnedRecord
+from idempotency._engine.progress import Progress
 from idempotency._engine.records import Seen
 from idempotency._engine.withdrawal import Withdrawal
 
@@ -35,6 +36,9 @@ class Run(Struct, eq=False):
 
     unprotected: bool = False
     result: Ending | Record | None = None
+    # Whether the response is complete or the attempt is ending, so that no step may begin.
+    sealed: bool = False
+    _progress: Progress | None = None
     _saved: tuple[Record, Ending | Record | None] | None = None
     _announced: tuple[str, ...] = ()
 
@@ -87,16 +91,62 @@ class Run(Struct, eq=False):
 
     def reported(self, ending: Ending) -> Outcome:
         """The outcome that the client is told, if the attempt ends like this."""
-        return transitions.reported(self.running, ending)
+        return transitions.reported(self.running, self._with_steps(ending))
+
+    def would_resume(self, ending: Ending) -> bool:
+        """Whether a retry would resume the operation, if the attempt ends like this."""
+        after = transitions.end(self.running, self.before, self._with_steps(ending), self.record.now())
+        return after is not None and transitions.resumes_at(after) is not None
+
+    @property
+    def progress(self) -> Progress:
+        """It is made on first use, so that an attempt without steps pays nothing."""
+        if self._progress is None:
+            self._progress = Progress()
+        return self._progress
+
+    @property
+    def has_steps(self) -> bool:
+        return self._progress is not None
+
+    @property
+    def halted_at(self) -> str | None:
+        """The step that this attempt could not get past, if there is one."""
+        return None if self._progress is None else self._progress.halted_at
+
+    async def wait_for_steps(self, *, success: bool) -> None:
+        """Call this when the handler has answered, before `reported`. `success` is whether that is a success."""
+        if success:
+            self.progress.excuse_what_was_caught()
+        await self.progress.until_idle()
+
+    def step_ended(self, name: str) -> None:
+        progress = self.progress
+        progress.active.remove(name)
+        progress.changed.set()
+        if progress.deferred is not None and not progress.active:
+            self.end(progress.deferred)
+            self.save_later()
 
     def end(self, result: Ending | Record) -> None:
-        """Decide the result. A later one replaces an earlier one. Follow it with `save` or `save_later`."""
+        """Decide the result. A later one replaces an earlier one. Follow it with `save` or `save_later`.
+
+        While a step still runs the attempt keeps its lease, and ends when that step does.
+        """
+        self.sealed = True
+        if self._progress is not None and isinstance(result, Ending):
+            if self._progress.active:
+                self._progress.deferred = result
+                return
+            result = self._with_steps(result)
         self.result = result
         self.keeper.leases.release(self)
 
     async def save(self) -> bool:
         """Store the result. False if it is no longer ours to store. If that fails, it is retried in the background."""
         try:
+            if self._progress is not None:
+                await self._progress.until_idle()
             return await self.write()
         except BaseException as error:
             if isinstance(error, StoreError):
@@ -138,6 +188,11 @@ class Run(Struct, eq=False):
         if not ours:
             raise ConflictError(f"Operation {self.name} was taken over or settled, so {consequence}.")
 
+    def _with_steps(self, ending: Ending) -> Ending:
+        if self._progress is None:
+            return ending
+        return self._progress.halt or replace(ending, accounted=frozenset(self._progress.accounted))
+
     def _wanted(self, now: int) -> Record | None:
         result = self.result or self.running
         return transitions.end(self.running, self.before, result, now) if isinstance(result, Ending) else result
@@ -147,7 +202,7 @@ class Run(Struct, eq=False):
 
     def _announce_conflict(self) -> None:
         refused = self._wanted(self.record.now())
-        if refused is not None and self._may_have_acted() and self._is_news("conflict"):
+        if refused is not None and not self.running.resumable and self._may_have_acted() and self._is_news("conflict"):
             self.keeper.reporter.case("conflict", self.name, refused, f"its result, {refused.state}, was refused")
 
     def _announce_case(self, record: Record) -> None:

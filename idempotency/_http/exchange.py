@@ -9,14 +9,12 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from idempotency._core import transitions
 from idempotency._core.errors import StoreError, UnreadableError
 from idempotency._core.events import Kind
-from idempotency._core.record import Record, Redirect, StoredResponse
+from idempotency._core.record import Redirect, StoredResponse
 from idempotency._core.transitions import Ending
 from idempotency._engine.claim import Claim, Denied, Replayed
 from idempotency._engine.operation import Operation
-from idempotency._engine.responses import header_value
 from idempotency._engine.run import Run
 from idempotency._http import tracing
 from idempotency._http.request.body import Body
@@ -26,7 +24,7 @@ from idempotency._http.request.spellings import begin_under_any
 from idempotency._http.response import redirects
 from idempotency._http.response.capture import Capture
 from idempotency._http.response.delivery import Delivery
-from idempotency._http.response.problems import FIRST_WAS_DECLINED, Refusal, problem_response
+from idempotency._http.response.problems import Problem, Refusal, explain, problem_response
 from idempotency._http.response.replay import Replay, narrow_accept_encoding
 from idempotency._http.response.unclaimed import label_unclaimed
 from idempotency._http.routing.rules import Plan
@@ -137,7 +135,7 @@ class Exchange(Struct, eq=False):
             assert answer.record.response is not None
             self._replay(answer.record.response, answer.record.state)
         elif isinstance(answer, Denied):
-            self._refuse_for(answer.code, answer.record)
+            self._refuse_for(answer)
         elif isinstance(answer, Redirect):
             self._replay(answer.response, "done" if answer.acted else "rejected")
         else:
@@ -175,15 +173,25 @@ class Exchange(Struct, eq=False):
         except BaseException as error:
             if self._capture is not None:
                 await self._capture.raised(error)
-            # A dependency unwinds the app with an exception. Whatever the app made of that, our answer stands.
-            if self.answer is None or not isinstance(error, Exception):
+            # A dependency or a step unwinds the app with an exception. Our answer stands, whatever came of that.
+            if (self.answer is None and not self._halted) or not isinstance(error, Exception):
                 raise
         finally:
             if (capture := self._capture) is not None:
-                assert self._run is not None and self._claim is not None
-                self._claim.store_seconds = (self._claim.store_seconds or 0) + capture.store_seconds
-                kind: Kind = "unprotected" if self._run.unprotected else "ran"
-                self._report(kind, capture.outcome, capture.status, cause=capture.cause)
+                run, claim = self._run, self._claim
+                assert run is not None and claim is not None
+                claim.store_seconds = (claim.store_seconds or 0) + capture.store_seconds
+                if run.has_steps and self._halted:
+                    self._refuse_for(Denied("outcome_unknown", run.running, step=run.halted_at))
+                else:
+                    kind: Kind = "unprotected" if run.unprotected else "ran"
+                    self._report(kind, capture.outcome, capture.status, cause=capture.cause)
+
+    @property
+    def _halted(self) -> bool:
+        """Whether the attempt stopped at a step before its response began, so that a refusal can take its place."""
+        run, capture = self._run, self._capture
+        return run is not None and run.halted_at is not None and capture is not None and capture.status is None
 
     async def _app_receive(self) -> Message:
         if self._position == 0 and not self._body.spooled:
@@ -207,32 +215,22 @@ class Exchange(Struct, eq=False):
             self._report(kind, outcome, message["status"])
         await self._send(message)
 
-    def _refuse_for(self, code: str, record: Record) -> None:
-        outcome = transitions.outcome_of(record)
-        if code == "payload_mismatch" and transitions.had_no_effect(record):
-            self._refuse(code, outcome, FIRST_WAS_DECLINED, original_outcome=outcome)
-        elif code == "payload_mismatch":
-            self._refuse(code, original_outcome=outcome)
-        elif code == "response_unavailable":
-            location = header_value(record.response.headers if record.response else [], b"location") or None
-            self._refuse(code, outcome, location=location, original_status=record.response and record.response.status)
-        elif code in ("parked", "discarded"):
-            self._refuse(code, outcome)
-        else:
-            if code == "credential_mismatch":
-                self.settings.reporter.once(
-                    "A key came back with other credentials, and was refused. So that a retry with a refreshed "
-                    "token gets its replay, and callers can't collide, set `caller` (on the gateway, `caller_header`)."
-                )
-            self._refuse(code)
-
-    def _refuse(self, code: str, outcome: str | None = None, detail: str | None = None, **members: Any) -> None:
-        problem = self.settings.problems[code]
-        problem = problem._replace(outcome=outcome or problem.outcome, detail=detail or problem.detail)
-        if outcome == "declined":
-            problem = problem._replace(next="fix_request")
-        if code == "in_flight" and self.plan.policy.in_flight_status:
+    def _refuse_for(self, denied: Denied) -> None:
+        if denied.code == "credential_mismatch":
+            self.settings.reporter.once(
+                "A key came back with other credentials, and was refused. So that a retry with a refreshed "
+                "token gets its replay, and callers can't collide, set `caller` (on the gateway, `caller_header`)."
+            )
+        problem, members = explain(denied, self.settings.problems[denied.code])
+        if denied.code == "in_flight" and self.plan.policy.in_flight_status:
             problem = problem._replace(status=int(self.plan.policy.in_flight_status))
+        self._answer_with(denied.code, problem, **members)
+
+    def _refuse(self, code: str, detail: str | None = None) -> None:
+        problem = self.settings.problems[code]
+        self._answer_with(code, problem._replace(detail=detail or problem.detail))
+
+    def _answer_with(self, code: str, problem: Problem, **members: Any) -> None:
         self.answer = problem_response(code, problem, operation=self._name, **members)
         self._report("refused", problem.outcome, problem.status, code=code)
 

@@ -14,7 +14,7 @@ from idempotency._core import transitions
 from idempotency._core.errors import StoreError, UnreadableError
 from idempotency._core.policy import Policy
 from idempotency._engine.engine import SHUTDOWN_GRACE
-from idempotency._engine.operation import Operation
+from idempotency._engine.operation import Operation, serving
 from idempotency._engine.records import read
 from idempotency._engine.reporter import Hook
 from idempotency._http.exchange import Exchange
@@ -105,6 +105,13 @@ class IdempotencyMiddleware:
             )
             return await self.app(scope, receive, send)
 
+        if serving.get() is not None:  # This request was made in process by another, whose operation is not its own.
+            token = serving.set(None)
+            try:
+                return await self(scope, receive, send)
+            finally:
+                serving.reset(token)
+
         scope[SETTINGS] = self._settings
         rules = self._rules
         if scope["method"] not in rules.methods:
@@ -130,9 +137,11 @@ class IdempotencyMiddleware:
 
     async def _protect(self, app: ASGIApp, plan: Plan, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = scope[EXCHANGE] = Exchange.begin(self._settings, plan, scope, receive, send)
+        token = serving.set(exchange)
         try:
             await exchange.run(app)
         finally:
+            serving.reset(token)
             # An outer layer may call us again with this scope, and that call needs a claim of its own.
             del scope[EXCHANGE]
             scope[_OPERATION] = exchange.operation
@@ -218,12 +227,16 @@ class IdempotencyMiddleware:
         return problem_response(code, self._settings.problems[code])
 
 
-def operation(request: HTTPConnection | Scope | Any) -> Operation | None:
-    """The operation that a request runs, or None if it is not protected.
+def operation(request: HTTPConnection | Scope | Any = None) -> Operation | None:
+    """The operation that is running, or None if the request or the call is not protected.
 
     Args:
-        request: An ASGI scope, or any framework's request object that has one as its attribute `scope`.
+        request: The request, or any object with an ASGI `scope`. Without it, the answer comes from a context
+            variable, which reaches tasks and the threads that frameworks run `def` handlers in.
     """
+    if request is None:
+        served = serving.get()
+        return None if served is None else served.operation
     scope = getattr(request, "scope", request)
     found: Operation | None = scope[EXCHANGE].operation if EXCHANGE in scope else scope.get(_OPERATION)
     return found

@@ -26,7 +26,7 @@ from idempotency import (
 )
 from idempotency._cases import redelivery
 from idempotency._cases.changing import rewrite
-from idempotency._core import transitions
+from idempotency._core import settlements
 from idempotency._core.identity import operation_id
 from idempotency._engine.records import from_entry
 from idempotency.stores import Store
@@ -246,7 +246,7 @@ class Model:
                 await cases.erase(caller=case.caller)
             elif action == "redeliver":
                 ticket, digest = redelivery.new_ticket(truth.name)
-                await rewrite(cases._store, truth.name, lambda seen: transitions.issue_ticket(seen.record, digest))
+                await rewrite(cases._store, truth.name, lambda seen: settlements.issue_ticket(seen.record, digest))
                 first = next(each for each in reversed(truth.requests) if each.claimed)
                 for _ in range(2):
                     self.trace.append(self.send_request(first.user, case.key, first.payload, self.script(), ticket))

@@ -4,11 +4,13 @@ The result is stored before the message that completes the response goes out, so
 gets a replay. A capture is in one of these states:
 
     waiting -> responding -> delivered
-                   '-> held -----^
+       |           '-> held -----^
+       '-> halted
 
 - `waiting`: the handler has sent nothing.
 - `responding`: the response has started, and is not complete.
 - `held`: the response is complete, but its result is not stored and its last message has not gone out.
+- `halted`: the attempt stopped at a step, so whatever the app sends is dropped, and a refusal takes its place.
 - `delivered`: the response is complete, and nothing but storing its result keeps it from the client.
 
 Two kinds of response are held, because an exception that follows at once changes their meaning. A stream of no
@@ -53,7 +55,7 @@ class Capture(Struct, eq=False):
     outcome: Outcome = "unknown"
     cause: str = ""
     store_seconds: float = 0.0
-    _state: Literal["waiting", "responding", "held", "delivered"] = "waiting"
+    _state: Literal["waiting", "responding", "held", "delivered", "halted"] = "waiting"
     _recording: Recording | None = None
     _hold: Hold | None = None
     _departure: Departure | None = None
@@ -74,6 +76,11 @@ class Capture(Struct, eq=False):
             else:
                 await self._delivery.queue(message.get("body", b""), self.outcome)
         elif state == "waiting" and kind == "http.response.start":
+            if self._run.has_steps:
+                await self._run.wait_for_steps(success=200 <= message["status"] < 300)
+                if self._run.halted_at is not None:
+                    self._state = "halted"
+                    return
             recording = self._start(message)
             if recording.length is not None:
                 return
@@ -82,6 +89,8 @@ class Capture(Struct, eq=False):
         elif state == "held":
             assert self._hold is not None
             return self._hold.messages.append(message)
+        elif state == "halted":
+            return
         else:
             await self._delivery.send(message, self.outcome)
         if self._delivery.error is not None and state != "delivered" and self._client_left().due:
@@ -133,15 +142,22 @@ class Capture(Struct, eq=False):
     def _start(self, message: Message) -> Recording:
         recording, headers = start_recording(message, self._policy, self._scope, self._framework)
         self._state, self._recording, self.outcome = "responding", recording, recording.outcome
-        if self._run.running.doubt:
-            self.outcome = self._run.reported(self._ending(recording))
+        running = self._run.running
+        if running.doubt or running.steps or running.resumable:
+            ending = self._ending(recording)
+            self.outcome = self._run.reported(ending)
+            if recording.status >= 400 and self.outcome in ("unknown", "failed") and self._run.would_resume(ending):
+                headers = [header for header in headers if header[0].lower() != b"x-should-retry"]
+                headers.append((b"x-should-retry", b"true"))
         if self._run.unprotected:
             headers.append((b"idempotency-unprotected", b"true"))
         self._delivery.start = {**message, "headers": headers}
         return recording
 
     async def _complete(self, recording: Recording, last: Message | None) -> None:
-        self._state = "delivered"
+        self._state, self._run.sealed = "delivered", True
+        if recording.length is None and self._run.has_steps:  # A stream can take steps after its start.
+            await self._run.wait_for_steps(success=200 <= recording.status < 300)
         if recording.outcome in ("done", "declined") or self._is_unproven_redirect(recording):
             recording.keep()
             if recording.size >= responses.LARGE:
@@ -177,7 +193,8 @@ class Capture(Struct, eq=False):
 
     def _ending(self, recording: Recording) -> Ending:
         bare_conflict = recording.status == 409 and not recording.explicit and 409 not in self._policy.outcomes
-        return Ending(recording.outcome, f"status {recording.status}", recording.response, bare_conflict)
+        cause = f"status {recording.status}"
+        return Ending(recording.outcome, cause, recording.response, bare_conflict, "", recording.explicit)
 
     def _ending_after(self, error: BaseException) -> Ending:
         cause, where = blame(error)

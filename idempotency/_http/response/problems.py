@@ -1,9 +1,14 @@
 """Our own refusals, as RFC 9457 problems. docs/http.md is the contract."""
 
+import math
 from typing import Any, NamedTuple
 
 import msgspec
 from starlette.responses import Response
+
+from idempotency._core import steps, transitions
+from idempotency._engine.claim import Denied
+from idempotency._engine.responses import header_value
 
 
 class Problem(NamedTuple):
@@ -12,6 +17,7 @@ class Problem(NamedTuple):
     next: str
     title: str
     detail: str
+    retry_after: int = 1  # Seconds, where the next step is to retry.
 
 
 PROBLEMS = {
@@ -116,11 +122,33 @@ PROBLEMS = {
 }
 
 
-# The detail of `payload_mismatch` when the first request is known to have had no effect.
-FIRST_WAS_DECLINED = (
+_PAUSED = "This request failed too often, and is paused. Retry with the same key once Retry-After has passed."
+_FIRST_WAS_DECLINED = (
     "This key was first used with another method, path, query or body. That request was declined and had no effect, "
     "so it is safe to send this one with a new key."
 )
+
+
+def explain(denied: Denied, problem: Problem) -> tuple[Problem, dict[str, Any]]:
+    """The problem for the denial's code, fitted to its record, and the members that go with it."""
+    code, record = denied.code, denied.record
+    outcome = transitions.outcome_of(record)
+    if code == "payload_mismatch":
+        if transitions.had_no_effect(record):
+            problem = problem._replace(outcome=outcome, next="fix_request", detail=_FIRST_WAS_DECLINED)
+        return problem, {"original_outcome": outcome}
+    if code == "response_unavailable":
+        problem = problem._replace(outcome=outcome, next="fix_request" if outcome == "declined" else problem.next)
+        location = header_value(record.response.headers if record.response else [], b"location") or None
+        return problem, {"location": location, "original_status": record.response and record.response.status}
+    if code == "outcome_unknown":
+        step = steps.held(record, denied.now) or steps.in_doubt(record)
+        return problem, {"step": denied.step or (step.name if step else None)}
+    if code == "parked" and (at := transitions.resumes_at(record)) is not None:
+        problem = problem._replace(
+            next="retry", detail=_PAUSED, retry_after=max(1, math.ceil((at - denied.now) / 1000))
+        )
+    return problem._replace(outcome=outcome) if code in ("parked", "discarded") else problem, {}
 
 
 def type_of(code: str) -> str:
@@ -139,7 +167,7 @@ def problem_response(code: str, problem: Problem, location: str | None = None, *
     }
     headers = {"idempotency-outcome": problem.outcome, "x-should-retry": "false", "cache-control": "no-store"}
     if problem.next == "retry":
-        headers |= {"x-should-retry": "true", "retry-after": "1"}
+        headers |= {"x-should-retry": "true", "retry-after": str(problem.retry_after)}
     if location is not None:
         headers["location"] = location
     return Response(msgspec.json.encode(body), problem.status, headers, "application/problem+json")

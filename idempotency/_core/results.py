@@ -1,0 +1,94 @@
+"""What a function returned, as JSON and back. It is never pickled, so a store can't make a worker run code."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+
+
+class UnusableResultError(TypeError):
+    """A result can't be written as JSON, or does not fit its type. The text never quotes the result."""
+
+
+def encode(value: object) -> bytes:
+    try:
+        return _encoder.encode(value)
+    except Exception as error:
+        reason = error if isinstance(error, UnusableResultError) else type(error).__name__
+        raise UnusableResultError(f"it can't be written as JSON ({reason})") from None
+
+
+def decoder_for(function: Callable[..., Any], returns: object = None) -> Callable[[bytes], Any]:
+    """What turns the function's stored result into `returns`, or else into its return annotation.
+
+    Raises TypeError if no JSON could become that type, so that the mistake shows before the function is called.
+    """
+    try:
+        return _decoder(_annotation(function) if returns is None else returns)
+    except (TypeError, NameError) as error:
+        raise TypeError(
+            f"A result of this type can't be stored: {error}. Have the function return plain data, a dataclass or a "
+            "Pydantic model, or name such a type with `returns=`."
+        ) from None
+
+
+def _annotation(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, type):
+        return function
+    function = inspect.unwrap(function if inspect.isroutine(function) else getattr(function, "__wrapped__", function))
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    written = getattr(function, "__annotations__", {}).get("return", Any)
+    if not isinstance(written, type):
+        # Only this annotation is resolved, because those of the arguments may name types that are not imported.
+        only = SimpleNamespace(__annotations__={"return": written})
+        written = typing.get_type_hints(only, getattr(function, "__globals__", {}), include_extras=True)["return"]
+    return typing.get_args(written)[-1] if typing.get_origin(written) in (Awaitable, Coroutine) else written
+
+
+@functools.lru_cache(maxsize=1024)
+def _decoder(wanted: Any) -> Callable[[bytes], Any]:
+    if wanted in (object, typing.NoReturn, typing.Never):
+        wanted = Any
+    for unknown in _classes_in(msgspec.inspect.type_info(wanted), set()):
+        if not hasattr(unknown, "model_validate"):
+            raise TypeError(f"{getattr(unknown, '__qualname__', unknown)} can't be made from JSON")
+    decoder = msgspec.json.Decoder(wanted, dec_hook=_validated)
+
+    def decode(data: bytes) -> Any:
+        try:
+            return decoder.decode(data)
+        except Exception:
+            raise UnusableResultError(f"it does not fit the type {getattr(wanted, '__name__', wanted)}") from None
+
+    return decode
+
+
+def _classes_in(node: object, visited: set[int]) -> Iterator[Any]:
+    """The classes within a type that msgspec does not know."""
+    if isinstance(node, msgspec.inspect.CustomType):
+        if node.cls is not object:
+            yield node.cls
+    elif isinstance(node, msgspec.Struct | tuple) and id(node) not in visited:
+        visited.add(id(node))
+        for part in node if isinstance(node, tuple) else msgspec.structs.astuple(node):
+            yield from _classes_in(part, visited)
+
+
+def _dumped(value: Any) -> Any:
+    if not hasattr(value, "model_dump"):
+        raise UnusableResultError(f"it holds a {type(value).__name__}")
+    return value.model_dump(mode="json", by_alias=True, round_trip=True)
+
+
+def _validated(model: Any, value: object) -> Any:
+    return value if model is object else model.model_validate(value, strict=False)
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_dumped)

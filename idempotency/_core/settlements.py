@@ -1,0 +1,138 @@
+"""The rules for settling a case, by a person or a reconcile function. None means that there is nothing to do."""
+
+from msgspec.structs import replace
+
+from idempotency._core import steps
+from idempotency._core.errors import ConflictError
+from idempotency._core.record import Record, Settlement, StoredResponse
+from idempotency._core.transitions import CASES, HISTORY, REDELIVERABLE, is_in_doubt, left_open, with_attempt
+
+
+def settle(record: Record, verdict: Settlement, response: StoredResponse | None, *, force: bool) -> Record | None:
+    """Confirm, release or discard the whole operation."""
+    state, action = record.state, verdict.action
+    last = record.settlements[-1] if record.settlements else None
+    released = last is not None and last.action == "release" and not last.step
+    if action == "release" and state == "unfinished" and released and not record.owner:
+        return None
+    if state in CASES or (state == "running" and force):
+        record = _stopped(record, verdict.at)
+        if action == "release":
+            _refuse_unless_it_can_go_on(record)
+        return _settled(record, verdict, response)
+    if state == "failed" and action != "release":
+        return _settled(record, verdict, response)
+
+    if (action, state) in (("confirm", "done"), ("release", "failed"), ("discard", "discarded")):
+        return None
+    if action == "release" and released and state != "running":
+        return None
+    raise _not_open(record)
+
+
+def settle_step(record: Record, verdict: Settlement, result: bytes, *, force: bool) -> Record | None:
+    """Confirm the step `verdict.step` with its result as JSON, or release it. Other doubt stays."""
+    if record.state not in CASES and not (record.state == "running" and force):
+        raise _not_open(record)
+    _refuse_if_erased(record)
+    record = _stopped(record, verdict.at)
+    name, step = verdict.step, steps.find(record, verdict.step)
+    if step is None:
+        if verdict.action == "release" and any(each.step == name for each in record.settlements):
+            return None
+        known = ", ".join(repr(each.name) for each in record.steps) or "none"
+        raise ConflictError(f"It has not started a step named {name!r}. Its steps: {known}.")
+    if verdict.action == "release":
+        if step.state == "done":
+            raise ConflictError(f"Step {name!r} is finished, so it can't be released.")
+        changed = None
+    elif step.state == "done" and step.result == result:
+        return None
+    elif not steps.has_room(record, name, result):
+        raise ValueError(f"An operation's results may take {steps.MAX_RESULT_BYTES // 1024} KiB in all.")
+    else:
+        changed = steps.finished(step, result, verdict.at)
+    return left_open(replace(_signed(steps.put(record, name, changed), verdict), count=0), verdict.at)
+
+
+def end_check(running: Record, before: Record, verdict: Settlement | None, response: StoredResponse | None) -> Record:
+    """The record after a reconcile function. Unlike an operator's release, its "not done" resets no attempts."""
+    record = replace(before, notes=running.notes, terms=running.terms)
+    if verdict is None:
+        return record
+    record = _settled(record, verdict, response)
+    if verdict.action == "confirm":
+        return record
+    return left_open(replace(record, count=before.count, opened=before.opened), verdict.at)
+
+
+def tombstone(verdict: Settlement) -> Record:
+    """What stands in for an unreadable record that was discarded."""
+    return Record("discarded", "", b"", "", "", doubt=True, settlements=(verdict,))
+
+
+def issue_ticket(record: Record, ticket: bytes) -> Record | None:
+    if record.state in ("done", "declined"):
+        return None
+    if record.state == "unknown" or (record.state in CASES and record.doubt):
+        raise ConflictError("It may have taken effect. Check the target system, and release it before you redeliver.")
+    if record.state not in REDELIVERABLE:
+        raise ConflictError(
+            f"It is {record.state}. Only a parked, unfinished, failed or released operation can be redelivered."
+        )
+    if record.request is None:
+        raise ConflictError(
+            "Its request was not kept: keep_request was off, the body was over 1 MiB, or it was erased."
+        )
+    return replace(record, ticket=ticket)
+
+
+def revoke_ticket(record: Record, ticket: bytes) -> Record | None:
+    return replace(record, ticket=b"") if record.ticket == ticket else None
+
+
+def _settled(record: Record, verdict: Settlement, response: StoredResponse | None) -> Record:
+    record = _signed(record, verdict)
+    if verdict.action == "release":
+        # With nothing in doubt, the case was held because its route no longer resumes. A release lets that route run.
+        resumable = record.resumable and (record.state != "unknown" or is_in_doubt(record))
+        record = replace(record, doubt=False, count=0, response=None, resumable=resumable)
+        return left_open(replace(record, steps=steps.released(record.steps)), verdict.at)
+    record = replace(record, request=None, opened=0, steps=steps.without_results(record.steps))
+    if verdict.action == "confirm":
+        return replace(record, state="done", doubt=False, response=response or record.response)
+    may_have_acted = record.doubt or bool(record.steps) or record.response is not None
+    return replace(record, state="discarded", doubt=may_have_acted, response=None)
+
+
+def _signed(record: Record, verdict: Settlement) -> Record:
+    """The record with the verdict in its history, and with no attempt that may still write to it."""
+    settlements = (*record.settlements, verdict)[-HISTORY:]
+    return replace(record, settlements=settlements, owner=b"", ticket=b"", checking=False, checked=b"")
+
+
+def _stopped(record: Record, now: int) -> Record:
+    if record.state != "running" or record.checking:
+        return record
+    return with_attempt(record, "unknown", "overridden", now)
+
+
+def _refuse_unless_it_can_go_on(record: Record) -> None:
+    if any(step.state == "done" for step in record.steps):
+        _refuse_if_erased(record)
+    for step in record.steps:
+        if step.state == "unknown" and step.remedy == "result":
+            raise ConflictError(
+                f"Step {step.name!r} took effect and lacks only its result. Confirm that step, and give the result."
+            )
+
+
+def _refuse_if_erased(record: Record) -> None:
+    if record.erased:
+        raise ConflictError("It was erased, so it can't resume. Confirm or discard the whole operation.")
+
+
+def _not_open(record: Record) -> ConflictError:
+    if record.state == "running":
+        return ConflictError("It is still running under a live lease. Wait for it, or use force.")
+    return ConflictError(f"It is already {record.state}.")

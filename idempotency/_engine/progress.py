@@ -1,0 +1,46 @@
+"""What one attempt has done with its steps. The record holds what is stored; this holds the rest."""
+
+import asyncio
+import sys
+from contextvars import ContextVar
+
+from idempotency._core.transitions import Ending
+from idempotency._engine.blame import left_the_app
+
+# The attempt and the name of the step whose function is running.
+inside_step: ContextVar[tuple["Progress", str] | None] = ContextVar("idempotency.step", default=None)
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.active: set[str] = set()
+        # The steps that have given the handler a result, or whose exception it has caught itself.
+        self.accounted: set[str] = set()
+        self.raised: dict[str, BaseException] = {}
+        # The step that the attempt could not get past, and how the attempt must end for that reason.
+        self.halted_at: str | None = None
+        self.halt: Ending | None = None
+        # An ending that waits for the active steps.
+        self.deferred: Ending | None = None
+        self.changed = asyncio.Event()
+
+    def excuse_what_was_caught(self) -> None:
+        """The handler reports success, so it answers for the exceptions that it caught itself."""
+        being_handled = sys.exception()
+        if being_handled is None or not left_the_app(being_handled):
+            self.accounted.update(name for name, error in self.raised.items() if not left_the_app(error))
+
+    def enclosing_step(self) -> str | None:
+        """The step of this attempt that the calling code is a part of."""
+        inside = inside_step.get()
+        return inside[1] if inside is not None and inside[0] is self and inside[1] in self.active else None
+
+    async def until_idle(self) -> None:
+        """Wait until no step runs. A step's own code doesn't wait, because it would wait for itself."""
+        while self.active and self.enclosing_step() is None:
+            await self.next_change()
+
+    async def next_change(self) -> None:
+        """Wait until some step ends."""
+        self.changed.clear()
+        await self.changed.wait()

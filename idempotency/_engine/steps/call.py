@@ -1,0 +1,97 @@
+"""The arguments of `op.step`, checked before anything is stored or called."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from idempotency._core import results
+from idempotency._core.policy import milliseconds, seconds
+from idempotency._core.record import Remedy
+
+Errors = type[Exception] | tuple[type[Exception], ...]
+
+_LONGEST_NAME = 200
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StepCall:
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    remedy: Remedy
+    check: Callable[[Any], Any] | None
+    harmless: Errors
+    declines: Errors
+    transaction: Any
+    decode: Callable[[bytes], Any]
+    rerun_within: int
+
+
+def checked_call(
+    name: object,
+    function: object,
+    args: tuple[Any, ...],
+    *,
+    on_unknown: object,
+    harmless: object,
+    declines: object,
+    transaction: object,
+    returns: object,
+    rerun_within: float | timedelta,
+) -> StepCall:
+    if not callable(function):
+        if inspect.iscoroutine(function):
+            function.close()
+        raise TypeError(
+            f"Step {name!r} was given a {type(function).__name__} in place of a function. Pass the function and its "
+            "arguments, as in op.step('charge', charge, amount), not op.step('charge', charge(amount))."
+        )
+    if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+        raise ValueError(f"A step's name must be 1 to {_LONGEST_NAME} printable characters, such as 'charge'.")
+    _check_arguments(name, function, args)
+    return StepCall(
+        name=name,
+        function=function,
+        args=args,
+        remedy=_remedy(on_unknown, transaction),
+        check=on_unknown if callable(on_unknown) else None,
+        harmless=exception_classes("harmless", harmless),
+        declines=exception_classes("declines", declines),
+        transaction=transaction,
+        decode=results.decoder_for(function, returns),
+        rerun_within=milliseconds(seconds("rerun_within", rerun_within)),
+    )
+
+
+def exception_classes(option: str, given: object) -> tuple[type[Exception], ...]:
+    classes = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+    if not all(isinstance(each, type) and issubclass(each, Exception) for each in classes):
+        raise TypeError(f"{option} must be an exception class or a tuple of them, not {given!r}")
+    return classes
+
+
+def _remedy(on_unknown: object, transaction: object) -> Remedy:
+    if transaction is not None:
+        if on_unknown != "hold":
+            raise TypeError("A step with transaction= takes effect exactly once. Leave on_unknown out.")
+        return "transaction"
+    if callable(on_unknown):
+        return "check"
+    if on_unknown not in ("hold", "rerun"):
+        raise ValueError(f"A step's on_unknown must be 'hold', 'rerun' or a check function, not {on_unknown!r}")
+    return "rerun" if on_unknown == "rerun" else "hold"
+
+
+def _check_arguments(name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    """A call that can't even begin would otherwise leave the step in doubt."""
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"Step {name!r} was given a generator, whose work would happen after the step. Return a list.")
+    if inspect.isfunction(function) or inspect.ismethod(function):
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*args)
+        except TypeError as error:
+            raise TypeError(
+                f"Step {name!r} can't call its function: {error}. For keyword arguments, use functools.partial."
+            ) from None

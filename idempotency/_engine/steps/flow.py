@@ -1,0 +1,93 @@
+"""The course of a step, written once for `op.step` and `op.sync.step`. It runs where the handler runs."""
+
+import contextlib
+import sys
+from typing import Any
+
+from idempotency._core import results
+from idempotency._core.results import UnusableResultError
+from idempotency._core.verdicts import Done, NotDone, StillUnknown
+from idempotency._engine.places import Place
+from idempotency._engine.progress import inside_step
+from idempotency._engine.run import Run
+from idempotency._engine.steps.call import StepCall
+from idempotency._engine.steps.visit import Stage, Visit
+
+
+async def take_step(run: Run, operation: object, place: Place, call: StepCall) -> Any:
+    if (outer := run.progress.enclosing_step()) is not None:
+        raise RuntimeError(
+            f"Step {call.name!r} is inside step {outer!r}. Take them one after the other, from the handler."
+        )
+    visit = Visit(run, call)
+    token = inside_step.set((run.progress, call.name))
+    try:
+        with _span(run.name, call.name):
+            value = await _result(run, operation, place, call, visit)
+    except BaseException as error:
+        place.soon(visit.leave, error)
+        raise
+    finally:
+        inside_step.reset(token)
+    place.soon(visit.leave, None)
+    return value
+
+
+async def _result(run: Run, operation: object, place: Place, call: StepCall, visit: Visit) -> Any:
+    move = await place.on_loop(visit.enter())
+    if move == "reuse":
+        assert visit.earlier is not None
+        visit.outcome = "reused"
+        return await _decoded(place, call, visit, visit.earlier.result)
+    if move == "check":
+        verdict = await _ask_check(run, operation, place, call)
+        if isinstance(verdict, Done):
+            return await _stored(place, call, visit, verdict.result)
+        await place.on_loop(visit.found_undone() if isinstance(verdict, NotDone) else visit.still_unknown())
+        await place.on_loop(visit.start())
+    visit.stage = Stage.CALLED
+    return await _stored(place, call, visit, await place.call(call.function, *call.args))
+
+
+async def _stored(place: Place, call: StepCall, visit: Visit, value: object) -> Any:
+    """The first attempt gets the decoded value too, so that it sees what a later attempt would."""
+    try:
+        result = results.encode(value)
+    except UnusableResultError as error:
+        await place.on_loop(visit.lacks_result(str(error)))
+    decoded = await _decoded(place, call, visit, result)
+    await place.on_loop(visit.finish(result))
+    return decoded
+
+
+async def _decoded(place: Place, call: StepCall, visit: Visit, result: bytes) -> Any:
+    try:
+        return call.decode(result)
+    except UnusableResultError as error:
+        await place.on_loop(visit.lacks_result(str(error)))
+
+
+async def _ask_check(run: Run, operation: object, place: Place, call: StepCall) -> Done | NotDone | StillUnknown:
+    assert call.check is not None
+    try:
+        verdict = await place.call(call.check, operation)
+        if not isinstance(verdict, Done | NotDone | StillUnknown):
+            raise TypeError(f"It must return Done, NotDone or StillUnknown, not {type(verdict).__name__}.")
+        if isinstance(verdict, Done) and verdict.response is not None:
+            raise TypeError("Done(value) gives a response. Give the step's result by keyword: Done(result=value).")
+    except Exception:
+        message = "The check function of step %r failed, so it stays in doubt in operation %s"
+        run.keeper.reporter.error(message, call.name, run.name, exc_info=True)
+        return StillUnknown()
+    return verdict
+
+
+def _span(operation: str, name: str) -> contextlib.AbstractContextManager[object]:
+    """An app that has not imported OpenTelemetry gets no span, and pays nothing."""
+    if (trace := sys.modules.get("opentelemetry.trace")) is None:
+        return contextlib.nullcontext()
+    # What follows a colon in a name is usually an id, and would make every span's name different.
+    span: contextlib.AbstractContextManager[object] = trace.get_tracer("idempotency").start_as_current_span(
+        f"step {name.partition(':')[0]}", attributes={"idempotency.operation": operation, "idempotency.step": name}
+    )
+    return span

@@ -1,0 +1,36 @@
+import pytest
+from fastapi import Depends, FastAPI
+
+from idempotency import Cases, IdempotencyMiddleware, Policy
+from idempotency.fastapi import Idempotent
+from tests.support.asgi import client_for
+
+
+@pytest.fixture
+async def cases(store):
+    async with Cases(store) as cases:
+        yield cases
+
+
+@pytest.fixture
+async def serve(store):
+    """Serves a handler at POST /pay. Returns a function that sends the request, with the app as its `app`."""
+    made = []
+
+    def serve(handler, *, dependency=False, on_event=None, on_store_error="refuse", **policy):
+        policy = Policy(**{"on_unknown": "resume"} | policy)
+        app = FastAPI(dependencies=[Depends(Idempotent(policy))] if dependency else [])
+        app.post("/pay")(handler)
+        options = {"on_event": on_event, "on_store_error": on_store_error, "caller": lambda request: "ann"}
+        made.append(IdempotencyMiddleware(app, store=store, policy=Policy() if dependency else policy, **options))
+        client = client_for(made[-1])
+
+        def post(**request):
+            return client.post("/pay", **request)
+
+        post.app = app
+        return post
+
+    yield serve
+    for middleware in made:
+        await middleware._settings.engine.aclose()
