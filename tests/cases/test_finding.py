@@ -87,7 +87,7 @@ async def test_status_shows_one_outage_as_one_group(store, cases):
     async with shop.hanging("running"):
         status = await cases.status()
 
-    assert status.counts == {"unknown": 5, "parked": 1, "overdue": 0, "unreadable": 0, "running": 1}
+    assert status.counts == {"unknown": 5, "unfinished": 0, "parked": 1, "overdue": 0, "unreadable": 0, "running": 1}
     assert [(group.count, group.route, group.cause) for group in status.groups] == [
         (5, "POST /refund/{id:path}", "TimeoutError"),
         (1, "POST /pay", "status 503"),
