@@ -1,0 +1,57 @@
+"""SIGTERM reaches a real uvicorn while Redis is down and results are unsaved."""
+
+import asyncio
+import contextlib
+import signal
+
+import httpx
+import pytest
+
+from idempotency import Cases
+from tests.support.asgi import eventually
+from tests.support.servers import Uvicorn
+
+
+@pytest.fixture
+def stopped_with_unsaved_results(own_redis, tmp_path, capfd):
+    """Yields the server, and the ids of three operations whose clients have their responses."""
+
+    @contextlib.asynccontextmanager
+    async def scene(**env):
+        with Uvicorn("tests.engine.served:app", env={"STORE": own_redis.url, "GO": str(tmp_path / "go"), **env}) as api:
+            async with httpx.AsyncClient(base_url=api.url, timeout=30) as client, Cases(own_redis.url) as cases:
+                posts = asyncio.gather(*(client.post("/pay", headers={"Idempotency-Key": key}) for key in "abc"))
+
+                async def all_are_running():
+                    return (await cases.status()).counts["running"] == 3
+
+                await eventually(all_are_running)
+                own_redis.kill()
+                (tmp_path / "go").touch()
+                ids = [response.text for response in await posts]
+            api.signal(signal.SIGTERM)
+            yield api, ids
+
+    return scene
+
+
+async def exited(server):
+    await eventually(lambda: server.process.poll() is not None)
+
+
+async def test_results_are_stored_if_redis_returns_during_shutdown(stopped_with_unsaved_results, own_redis, capfd):
+    async with stopped_with_unsaved_results() as (api, ids):
+        await eventually(lambda: "Shutdown waits up to" in capfd.readouterr().err)
+        await asyncio.sleep(1.5)  # Together with the wait before that line, this is longer than the store's timeout.
+        own_redis.start()
+        await exited(api)
+    async with Cases(own_redis.url) as cases:
+        assert [(await cases.get(each)).state for each in ids] == ["done"] * 3
+    assert "was not stored" not in capfd.readouterr().err
+
+
+async def test_each_lost_result_is_logged_with_its_id(stopped_with_unsaved_results, capfd):
+    async with stopped_with_unsaved_results(GRACE="0.2") as (api, ids):
+        await exited(api)
+    log = capfd.readouterr().err
+    assert [log.count(f"The result of operation {each} was not stored") for each in ids] == [1, 1, 1]
