@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from idempotency._cases import counting, finding, redelivery, settling, sweeping
 from idempotency._cases.case import Case, Change, Status
 from idempotency._cases.changing import Action
 from idempotency._cases.filters import Filter
 from idempotency._core.policy import seconds, whole_number
-from idempotency._core.verdicts import Reconcile
+from idempotency._core.verdicts import Reconcile, WholeResponse
 from idempotency._engine import responses
 from idempotency._engine.engine import Engine
 from idempotency._engine.reporter import Hook, Reporter, hooks_from
 from idempotency.stores._open import backend_of, existing, open_store
 from idempotency.stores._store import Store
-
-if TYPE_CHECKING:
-    from starlette.responses import Response
 
 _HOOK_PATIENCE = 10.0
 
@@ -112,7 +109,7 @@ class Cases:
         key: str | Case,
         *,
         evidence: str,
-        response: Response | None = None,
+        response: WholeResponse | None = None,
         caller: str | None = None,
         by: str | None = None,
         force: bool = False,
