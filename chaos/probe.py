@@ -16,10 +16,14 @@ from chaos.workers import serve
 from idempotency import IdempotencyMiddleware, Policy, open_store, operation
 
 runs = Counter()
+gate = asyncio.Event()
 
 
 async def take(request):
-    """Query: `status`, `size` of the response, seconds to `sleep`, and a name to `count` the run under."""
+    """Query: `status`, `size` of the response, seconds to `sleep`, a name to `count` the run under, and `gate`.
+
+    With `gate`, the handler waits until somebody has asked for /gate.
+    """
     query = request.query_params
     runs[query.get("count", "")] += 1
     digest = hashlib.sha256()
@@ -28,6 +32,8 @@ async def take(request):
     if "sleep" in query:
         await operation(request).note(slept=True)
         await asyncio.sleep(float(query["sleep"]))
+    if "gate" in query:
+        await gate.wait()
     headers = {"digest": digest.hexdigest(), "retry-after": "1"}
     if "size" not in query:
         return Response(os.urandom(16), int(query.get("status", 201)), headers)
@@ -44,6 +50,11 @@ async def take(request):
 
 async def crash(request):
     raise ZeroDivisionError
+
+
+async def open_gate(request):
+    gate.set()
+    return Response()
 
 
 async def holdings(request):
@@ -70,9 +81,12 @@ async def holdings(request):
 
 def build():
     routes = [Route("/", take, methods=["POST"]), Route("/crash", crash, methods=["POST"]), Route("/", holdings)]
+    routes.append(Route("/gate", open_gate))
     keep = float(os.environ["PROBE_TTL"])
-    policy = Policy(lease=1, ttl=keep, case_ttl=keep, wait=0.05, keep_request=True)
-    store = open_store(os.environ["PROBE_STORE"], timeout=10)
+    policy = Policy(
+        lease=float(os.environ.get("PROBE_LEASE", 1)), ttl=keep, case_ttl=keep, wait=0.05, keep_request=True
+    )
+    store = open_store(os.environ["PROBE_STORE"], timeout=float(os.environ.get("PROBE_TIMEOUT", 10)))
     return IdempotencyMiddleware(Starlette(routes=routes), store=store, policy=policy)
 
 

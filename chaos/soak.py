@@ -1,4 +1,7 @@
-"""Send one worker every kind of request for a long time, and fail if it or Redis keeps growing."""
+"""Send one worker every kind of request for a long time, and fail if it or Redis keeps growing.
+
+Then send another worker a burst and an outage, and fail unless it and Redis go idle afterwards.
+"""
 
 import argparse
 import asyncio
@@ -13,6 +16,7 @@ from random import Random
 
 import aiohttp
 
+from chaos import surges
 from chaos.workers import Worker
 from idempotency import Cases
 from tests.support.servers import RedisServer
@@ -104,17 +108,30 @@ async def soak(worker, redis, seconds, rate):
     return bool(problems)
 
 
+async def surge(worker, redis, retries, unsaved):
+    async with aiohttp.ClientSession(worker.url, connector=aiohttp.TCPConnector(limit=0)) as session:
+        problems = await surges.burst(session, redis, retries, keys=1)
+        problems += await surges.burst(session, redis, retries, keys=max(2, retries // 10))
+        problems += await surges.outage(session, redis, unsaved, seconds=3)
+    print("FAILED: " + "; ".join(problems) if problems else "All went idle after each surge.")
+    return bool(problems)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="default: %(default)s")
     parser.add_argument("--rate", type=float, default=150, help="requests a second (default: %(default)s)")
+    parser.add_argument("--burst", type=int, default=400, help="retries of 3 MB responses (default: %(default)s)")
+    parser.add_argument("--unsaved", type=int, default=800, help="results in the outage (default: %(default)s)")
     options = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        RedisServer(directory) as redis,
-        Worker("chaos.probe", Path(directory, "log"), PROBE_STORE=redis.url, PROBE_TTL=TTL) as worker,
-    ):
-        return asyncio.run(soak(worker, redis, options.seconds, options.rate))
+    with tempfile.TemporaryDirectory() as directory, RedisServer(directory) as redis:
+        log, store = Path(directory, "log"), {"PROBE_STORE": redis.url}
+        with Worker("chaos.probe", log, **store, PROBE_TTL=TTL) as worker:
+            grew = asyncio.run(soak(worker, redis, options.seconds, options.rate))
+        redis.call("FLUSHALL")
+        # The surges need the default lease and timeout, and records that outlast them.
+        with Worker("chaos.probe", log, **store, PROBE_TTL=3600, PROBE_LEASE=30, PROBE_TIMEOUT=2) as worker:
+            return asyncio.run(surge(worker, redis, options.burst, options.unsaved)) or grew
 
 
 if __name__ == "__main__":
