@@ -226,7 +226,7 @@ async def test_shed_retry_does_not_run_even_if_the_app_runs_without_its_store(re
         await store._backend.get(name())
         relay.rule = hold_large_reads
         (await store._backend._session())._reading += 1  # As if another request were reading.
-        retries = await asyncio.gather(*(client.post("/export") for _ in range(1)))
+        retries = await asyncio.gather(*(client.post("/export") for _ in range(5)))
     await store.aclose()
     assert all(map(refused, retries))
     assert runs == [1]
