@@ -1,7 +1,8 @@
-"""Feed damaged keys, bodies and stored records to the middleware for a bounded time."""
+"""Feed damaged keys, credentials, bodies and stored records to the middleware for a bounded time."""
 
 import argparse
 import asyncio
+import gzip
 import itertools
 import json
 import logging
@@ -9,14 +10,17 @@ import os
 import re
 import sys
 import time
+import zlib
 from decimal import Decimal
+from fractions import Fraction
 from random import Random
+from unittest import mock
 from urllib.parse import parse_qsl, quote, quote_plus
 
 from starlette.responses import Response
 
 from idempotency import Cases, IdempotencyMiddleware, Policy, open_store, operation
-from idempotency._http.request import fingerprint
+from idempotency._http.request import canonical_json, compression, fingerprint
 from idempotency.stores._backend import Write
 
 SPLINTERS = [
@@ -54,8 +58,8 @@ class Site:
         await operation(scope).note(charge="ch_1")
         await Response(self.body, self.status, {"location": "/1"})(scope, receive, send)
 
-    async def post(self, key=b"k", body=b"", content_type=b"text/plain"):
-        headers = [(b"idempotency-key", key), (b"content-type", content_type)]
+    async def post(self, key=b"k", body=b"", content_type=b"text/plain", headers=()):
+        headers = [(b"idempotency-key", key), (b"content-type", content_type), *headers]
         scope = {"type": "http", "method": "POST", "path": "/", "query_string": b"", "headers": headers}
         sent = []
 
@@ -70,18 +74,37 @@ class Site:
 
 
 async def keys(random):
-    """A key is refused, or protects its request. Bare and quoted, it is one key."""
+    """A key is refused, or protects its request. Bare, quoted, folded or with parameters, it is one key."""
     key = "".join(chr(random.randint(33, 126)) for _ in range(random.choice([1, 8, 36, 255])))
     quoted = '"' + re.sub(r'(["\\])', r"\\\1", key) + '"'
     site = Site()
     assert await site.post(quoted.encode()) == 201, quoted
     assert key.startswith('"') or await site.post(key.encode()) == 201, key
+    folded = f"{quoted};v=1, {quoted}" if key.startswith(('"', ",")) else f"{key}, {key}"
+    assert await site.post(folded.encode()) == 201, folded
     assert site.runs == 1, key
 
-    site, line = Site(), damage(random, random.choice([key, quoted]).encode())
+    site, line = Site(), damage(random, random.choice([key, quoted, folded]).encode())
     statuses = [await site.post(line), await site.post(line)]
     assert (statuses, site.runs) in (([201, 201], 1), ([400, 400], 0)), line
-    assert not (site.runs and re.search(rb"[^ -~]", line.strip(b" \t"))), line
+    assert not (site.runs and re.search(rb"[^\t -~]", line)), line
+
+
+async def credentials(random):
+    """A request with another session never gets the response, and one with other analytics cookies always does."""
+    shared = [b"x-api-key", b"x-tenant-id", b"sec-fetch-user", b"x-organization-id", b"authorization"]
+    headers = [(name, random.choice([b"1", b"Basic dTpw", b"Bearer t"])) for name in random.sample(shared, 2)]
+    session = random.choice([b"session", b"sid", b"_gateway", b"AWSELBAuthSessionCookie-0"]) + b"=0123456789"
+
+    async def post(crumb):
+        crumbs = [crumb, *(b"%b=%d" % (name, random.random() * 99) for name in (b"_ga", b"AWSALB", b"XSRF-TOKEN"))]
+        cookie = b"; ".join(random.sample(crumbs, len(crumbs)))
+        return await site.post(headers=[*headers, (b"cookie", cookie)])
+
+    site, other = Site(), damage(random, session)
+    assert [await post(session), await post(session)] == [201, 201], (headers, session)
+    assert session in other or await post(other) == 409, (headers, other)
+    assert site.runs == 1, (headers, other)
 
 
 def json_value(random, depth=3):
@@ -101,13 +124,16 @@ def json_meaning(body):
     """According to another parser than the product's, with exact numbers and repeated members."""
 
     def number(digits):
-        return ("number", Decimal(digits))
+        mantissa, _, power = digits.lower().partition("e")  # Decimal can't hold every exponent.
+        scale = Decimal(mantissa).adjusted()
+        value = Fraction(mantissa) / Fraction(10) ** scale
+        return ("number", value, value and scale + int(power or 0))
 
     def members(pairs):
         return ("object", sorted(pairs, key=lambda pair: pair[0]))
 
     try:
-        return json.loads(body.decode(), parse_int=number, parse_float=number, object_pairs_hook=members)
+        return json.loads(body.decode("utf-8-sig"), parse_int=number, parse_float=number, object_pairs_hook=members)
     except (ValueError, ArithmeticError, RecursionError):
         return body
 
@@ -118,11 +144,11 @@ def form_meaning(body):
 
 
 def compare(random, content_type, first, second, meaning):
-    digest = fingerprint.small_body(content_type, first)
-    assert digest == fingerprint.small_body(content_type, second), (first, second)
+    forms = fingerprint.small_body(content_type, first)
+    assert forms[1] == fingerprint.small_body(content_type, second)[1], (first, second)
     for _ in range(10):
         other = damage(random, first)
-        if fingerprint.small_body(content_type, other) == digest:
+        if set(forms) & set(fingerprint.small_body(content_type, other)):
             assert meaning(other) == meaning(first), (first, other)
 
 
@@ -131,6 +157,37 @@ async def json_bodies(random):
     value = json_value(random)
     first, second = json.dumps(value, ensure_ascii=False), json.dumps(value, sort_keys=True, indent=1)
     compare(random, b"application/json", first.encode(), second.encode(), json_meaning)
+
+
+async def json_pieces(random):
+    """Parsing a body in pieces gives what parsing it whole does."""
+    whole = json.dumps([json_value(random) for _ in range(3)], indent=random.choice([None, 1])).encode()
+    for body in (whole, damage(random, whole)):
+        expected = canonical_json.spellings(body)
+        with mock.patch.object(canonical_json, "PIECE", random.randint(1, 20)):
+            assert canonical_json.spellings(body) == expected, body
+
+
+async def numbers(random):
+    """Two spellings of one number match, and two numbers never do."""
+    digits = random.randrange(-(10**20), 10**20) // 10 ** random.randrange(21)
+    exponent, zeros = random.randint(-40, 40), random.randrange(30)
+    first = random.choice(["{:f}", "{:e}", "\ufeff{:E}"]).format(Decimal(f"{digits}e{exponent}"))
+    second = f"{digits * 10**zeros}e{exponent - zeros}"
+    compare(random, b"application/json", first.encode(), second.encode(), json_meaning)
+
+
+async def compressed(random):
+    """The time and level of compression don't matter. A damaged stream matches only if it holds the same content."""
+
+    def plain(body):
+        return fingerprint.compressed_body(b"text/plain", compression.inflate(b"gzip", [body]))
+
+    content = text(random).encode() * random.choice([1, 1000])
+    first, second = (gzip.compress(content, random.randrange(10), mtime=when) for when in (1, 2))
+    assert plain(first) == plain(second) == fingerprint.small_body(b"text/plain", content)[1], content
+    other = damage(random, first)
+    assert plain(other) != plain(first) or zlib.decompress(other, 31) == content, other
 
 
 async def forms(random):
@@ -178,7 +235,7 @@ async def records(random):
     assert site.runs == 1, data
 
 
-TARGETS = [keys, json_bodies, forms, multiparts, records]
+TARGETS = [keys, credentials, json_bodies, json_pieces, numbers, compressed, forms, multiparts, records]
 
 
 async def try_seed(target, seed):

@@ -51,7 +51,7 @@ class StoredResponse(Struct, array_like=True, frozen=True, gc=False):
 class Redirect(Struct, array_like=True, frozen=True, gc=False):
     """An earlier request under the same key, which was sent on to another address. Its handler may have `acted`."""
 
-    fingerprint: bytes
+    meaning: bytes
     path: str
     response: StoredResponse
     acted: bool
@@ -117,6 +117,9 @@ class Record(Struct, omit_defaults=True, frozen=True, gc=False):
     notes: bytes = field(name="n", default=b"")
     erased: bool = field(name="e", default=False)
     terms: Terms = field(name="T", default=DEFAULT_TERMS)
+    # The second digests beside `credentials` and `fingerprint`. `sameness.py` explains them.
+    identity: bytes | None = field(name="i", default=None)
+    meaning: bytes = field(name="M", default=b"")
     # A worker that doesn't know this member drops it. A request that repeats one of them is then refused, never run.
     redirects: tuple[Redirect, ...] = field(name="v", default=())
 

@@ -23,6 +23,7 @@ from msgspec.structs import replace
 
 from idempotency._core import steps
 from idempotency._core.record import Attempt, Outcome, Record, StoredResponse
+from idempotency._core.sameness import bound_to, meaning_of, same_caller, same_request
 
 LAPSED = "lease lapsed"
 HISTORY = 20
@@ -152,9 +153,9 @@ def replays(record: Record, claim: Record) -> bool:
 
 def _mismatch(record: Record, claim: Record) -> Decision | None:
     if record.fingerprint:  # Empty only where an unreadable record was discarded.
-        if record.credentials != claim.credentials:
+        if not same_caller(record, claim):
             return "credential_mismatch"
-        if record.fingerprint != claim.fingerprint:
+        if not same_request(record, claim):
             return "payload_mismatch"
     return None
 
@@ -165,7 +166,7 @@ def _follows(claim: Record, record: Record) -> bool:
         record.state in ("done", "declined")
         and len(claim.redirects) == len(record.redirects) + 1
         and claim.redirects[-1].response == record.response
-        and claim.redirects[-1].fingerprint == record.fingerprint
+        and claim.redirects[-1].meaning == meaning_of(record)
     )
 
 
@@ -189,7 +190,7 @@ def arrive(record: Record, claim: Record, now: int, *, can_check: bool) -> tuple
             record = replace(record, resumable=record.resumable and claim.resumable)
             if (at := resumes_at(record)) is None or now < at:
                 return "parked", turned_away(record)
-            return "run", _next_attempt(record, claim, now)
+            return "run", _next_attempt(bound_to(record, claim), claim, now)
         case "unknown" if can_check and may_check(record):
             return "check", begin_check(replace(record, terms=claim.terms), claim.owner, now)
         case "unknown" if (record.doubt and not claim.terms.rerun) or _waits_for_a_person(record, now):
@@ -197,7 +198,7 @@ def arrive(record: Record, claim: Record, now: int, *, can_check: bool) -> tuple
 
     if record.count >= claim.terms.max_attempts:
         return "parked", turned_away(_opened(record, "parked", now))
-    return "run", _next_attempt(record, claim, now)
+    return "run", _next_attempt(bound_to(record, claim), claim, now)
 
 
 def arrive_with_ticket(record: Record, claim: Record, now: int) -> tuple[Decision, Record | None]:
@@ -209,7 +210,7 @@ def arrive_with_ticket(record: Record, claim: Record, now: int) -> tuple[Decisio
         each.request and (each.method, each.request.target, each.request.body, each.request.withheld_fields)
         for each in (record, claim)
     ]
-    if record.fingerprint != claim.fingerprint and (kept[0] is None or kept[0] != kept[1]):
+    if not same_request(record, claim) and (kept[0] is None or kept[0] != kept[1]):
         return "payload_mismatch", None
     if _is_rolled_back(record, claim):
         return "outcome_unknown", None
@@ -308,6 +309,8 @@ def end(running: Record, before: Record | None, ending: Ending, now: int) -> Rec
             ending.response,
             running.notes,
             terms=running.terms,
+            identity=running.identity,
+            meaning=running.meaning,
             redirects=running.redirects,
             # After a decline, they show that a new key is not safe.
             steps=steps.without_results(running.steps) if outcome == "declined" else (),

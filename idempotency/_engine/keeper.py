@@ -21,8 +21,6 @@ class Keeper:
         self.backlog = Backlog()
         self.waiting = Waiting(store, self.spawn)
         self.reads = SharedReads()
-        # For work in a thread that holds the GIL. Several such threads at once would starve the event loop.
-        self.gil_turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

@@ -43,6 +43,7 @@ class Reporter:
         self.hooks = tuple(hooks)
         self._running: set[asyncio.Future[Any]] = set()
         self._said: set[str] = set()
+        self._said_each: dict[str, set[str]] = {}
         self._quiet_until = 0.0
         self._lines: Counter[str] = Counter()
         self._last_left_out: dict[str, str] = {}
@@ -135,6 +136,13 @@ class Reporter:
     def once(self, message: str, *arguments: object) -> None:
         if message not in self._said:
             self._said.add(message)
+            logger.warning(message, *arguments)
+
+    def once_each(self, message: str, *arguments: object) -> None:
+        """Like `once`, but again for other arguments, up to a limit, because clients may choose those."""
+        said = self._said_each.setdefault(message, set())
+        if len(said) < _LINES and (line := message % arguments) not in said:
+            said.add(line)
             logger.warning(message, *arguments)
 
     def _hook_ended(self, task: asyncio.Future[Any]) -> None:

@@ -16,10 +16,12 @@ from idempotency._core.transitions import Ending
 from idempotency._engine.claim import Claim, Denied, Replayed
 from idempotency._engine.operation import Operation
 from idempotency._engine.run import Run
+from idempotency._engine.stand_in import StandIn
 from idempotency._http import tracing
-from idempotency._http.request.body import Body
+from idempotency._http.request.body import Body, ReceiveFailed
 from idempotency._http.request.headers import RequestHeaders
 from idempotency._http.request.identify import call_hook, caller_name, identify
+from idempotency._http.request.limits import answer_as_the_app_would, under_route_limit
 from idempotency._http.request.spellings import begin_under_any
 from idempotency._http.response import redirects
 from idempotency._http.response.capture import Capture
@@ -53,12 +55,16 @@ class Exchange(Struct, eq=False):
     _capture: Capture | None = None
     _run: Run | None = None
     _claim: Claim | None = None
+    _stand_in: StandIn | None = None
     _position: int | None = 0
 
     @staticmethod
     def begin(settings: Settings, plan: Plan, scope: Scope, receive: Receive, send: Send) -> "Exchange":
         headers = RequestHeaders(scope["headers"], settings.roles)
-        body = Body(receive, plan.policy.max_request_bytes, headers.found.get(b"content-length"))
+        limit, receive_body = plan.policy.max_request_bytes, receive
+        if plan.body_limits:
+            limit, receive_body = min(limit, plan.body_limits[-1]), under_route_limit(scope, receive, plan.body_limits)
+        body = Body(receive_body, limit, headers.found.get(b"content-length"))
         return Exchange(
             settings, plan, scope, receive, send, headers, body, tracing.current_span(), scope.get("root_path", "")
         )
@@ -81,12 +87,18 @@ class Exchange(Struct, eq=False):
                 await (self.claim() if self.plan.claimant is None else self._load())
             except ClientDisconnect:
                 return
+            except ReceiveFailed as failure:
+                return await answer_as_the_app_would(
+                    failure.error, app, self._scope, self._receive, self._send_rejection
+                )
             if self.answer is None:
                 await self._call(app)
             if self.answer is not None:
                 await self.answer(self._scope, self._receive, self._send)
         finally:
             self._body.close()
+            if self._stand_in is not None and self._run is not None:
+                await self._stand_in.follow()  # An exception after the response may have changed the outcome.
 
     async def claim(self, caller: Any = NO_CALLER) -> None:
         settings = self.settings
@@ -108,7 +120,7 @@ class Exchange(Struct, eq=False):
                 scope = {**self._scope, "root_path": self._root_path}
                 answer = await redirects.resolve(answer, wish, settings.engine, scope, settings.rules.framework)
         except Refusal as refusal:
-            return self._refuse(refusal.code, detail=refusal.detail)
+            return self._refuse_unread(refusal)
         except StoreError as error:
             settings.reporter.store_error(self._name or "", error)
             return self._refuse("store_unavailable")
@@ -118,7 +130,11 @@ class Exchange(Struct, eq=False):
         self._follow(answer)
 
     async def _wish(self, caller: str | None, trace_id: str, plan: Plan) -> Claim:
-        name, record = await identify(self.settings, plan, self._scope, self._headers, self._body, caller, trace_id)
+        name, record, stand_in = await identify(
+            self.settings, plan, self._scope, self._headers, self._body, caller, trace_id
+        )
+        if stand_in is not None:
+            self._stand_in, self._send = stand_in, _following(stand_in, self._send)
         self._claim = Claim(name, record, plan.policy, self.settings.run_unprotected, self._receive)
         return self._claim
 
@@ -157,7 +173,7 @@ class Exchange(Struct, eq=False):
         try:
             await self._body.load()
         except Refusal as refusal:
-            self._refuse(refusal.code, detail=refusal.detail)
+            self._refuse_unread(refusal)
 
     async def _call(self, app: ASGIApp) -> None:
         scope = self._scope
@@ -215,11 +231,26 @@ class Exchange(Struct, eq=False):
             self._report(kind, outcome, message["status"])
         await self._send(message)
 
+    async def _send_rejection(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message["headers"], (b"idempotency-outcome", b"rejected")]}
+            self._report("refused", "rejected", message["status"])
+        await self._send(message)
+
+    def _refuse_unread(self, refusal: Refusal) -> None:
+        if refusal.code == "body_not_buffered":
+            self.settings.reporter.error(
+                "A request body could not be written to a temporary file: %s", refusal.__cause__
+            )
+        self._refuse(refusal.code, detail=refusal.detail)
+
     def _refuse_for(self, denied: Denied) -> None:
         if denied.code == "credential_mismatch":
-            self.settings.reporter.once(
-                "A key came back with other credentials, and was refused. So that a retry with a refreshed "
-                "token gets its replay, and callers can't collide, set `caller` (on the gateway, `caller_header`)."
+            self.settings.reporter.once_each(
+                "A key came back with other credentials, and was refused. One of %s differed or was new, or one "
+                "that the first request had was missing. So that a retry with a refreshed token gets its replay, "
+                "and callers can't collide, set `caller` (on the gateway, `caller_header`).",
+                self._headers.credential_names(),
             )
         problem, members = explain(denied, self.settings.problems[denied.code])
         if denied.code == "in_flight" and self.plan.policy.in_flight_status:
@@ -256,3 +287,14 @@ class Exchange(Struct, eq=False):
                 caller=self._claim and self._claim.record.caller,
                 store_seconds=self._claim and self._claim.store_seconds,
             )
+
+
+def _following(stand_in: StandIn, send: Send) -> Send:
+    """Bring a stand-in up to date before the client has its whole response, and so before it can retry."""
+
+    async def send_after_copy(message: Message) -> None:
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            await stand_in.follow()
+        await send(message)
+
+    return send_after_copy

@@ -89,6 +89,7 @@ BODIES = {
     "objects 100,000 deep": lambda: (b'{"a":' * 100_000 + b"0" + b"}" * 100_000, JSON),
     "arrays 10,000 deep": lambda: (b"[" * 10_000 + b"]" * 10_000, JSON),
     "a number of a million digits": lambda: (b"9" * 1_000_000, JSON),
+    "huge exponents": lambda: (b"[" + b"1e999999999," * 80_000 + b"0]", JSON),
     "500,000 form fields": lambda: (b"a&" * 500_000, FORM),
     "300,000 escapes in a field": lambda: (b"a=" + b"%41" * 300_000, FORM),
     "100,000 parts": lambda: multipart(100_000),
@@ -117,7 +118,7 @@ def test_heads_of_parts_are_not_kept_in_memory():
     chunks = [b"--b\r\nx: " + b"y" * 10_000 + b"\r\n\r\n\r\n"] * 1000 + [b"--b--"]
     tracemalloc.start()
     try:
-        assert fingerprint.large_body(b"multipart/form-data; boundary=b", chunks).startswith(b"m")
+        assert fingerprint.large_body(b"multipart/form-data; boundary=b", chunks)[0].startswith(b"m")
         assert tracemalloc.get_traced_memory()[1] < 2 * MIB
     finally:
         tracemalloc.stop()

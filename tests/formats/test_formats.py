@@ -80,9 +80,12 @@ def test_digests_are_as_documented():
     name = operation_id("idempotency", "acme", "", "k")
     assert name == digest("11:idempotency4:acme0:k").hex()
     assert derived_key(name, "charge") == "3daade2b-fbdc-4c56-84c9-f14ee4e8bd58"
-    body = small_body(b"application/json", b'{"b": 1.50, "a": "\\u00e9\\n"}')
+    body, plain = small_body(b"application/json", b'{"b": 1.50, "a": "\\u00e9\\n"}')
     assert fingerprint("POST", "/pay", b"y=2&x=a+b", body) == digest(
         '9:POST /pay16:1:x4:=a b1:y2:=2j{"a":"é\\n","b":1.50}'
     )
+    assert plain == 'j{"a":"é\\n","b":1.5}'.encode()
     headers = RequestHeaders([(b"authorization", b"Bearer t")], Roles(b"idempotency-key"))
-    assert headers.credentials_digest(name) == digest(f"{name}13:authorization8:bearer t")
+    assert headers.digests(name)[0] == digest(f"{name}13:authorization8:bearer t")
+    headers = RequestHeaders([(b"x-api-key", b"k"), (b"cookie", b"_ga=1; sid=s")], Roles(b"idempotency-key"))
+    assert headers.digests(name) == (digest(f"{name}9:x-api-key1:k"), digest(f"{name}10:cookie sid1:s9:x-api-key1:k"))

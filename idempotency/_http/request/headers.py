@@ -1,48 +1,29 @@
-"""What a request's headers say: the key, the credentials, and the rest that we need, found in one pass."""
+"""The headers of a request that we need, found in one pass: the key, the credentials and a few more."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from idempotency._cases import redelivery
-from idempotency._core.identity import digest
 from idempotency._core.record import Headers
-from idempotency._http.response.problems import Refusal
+from idempotency._core.sameness import AS_CREDENTIALS, NOBODY
+from idempotency._http.request import credentials
 
 TICKET = redelivery.HEADER.encode()
 
-_PRINTABLE = re.compile(r"[ -~]{1,255}")
-_PLAIN_KEY = re.compile(rb"[!#-~]{1,255}")
-_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\]){1,255})"')
-_CREDENTIAL = re.compile(rb"auth|token|key|user|tenant|account|session")
-_NOT_CREDENTIAL = re.compile(rb"^user-agent$|[cx]srf")
 _WANTED = frozenset(
-    (b"accept-encoding", b"content-length", b"content-type", b"cookie", b"host", b"traceparent", TICKET)
+    (
+        b"accept-encoding",
+        b"content-encoding",
+        b"content-length",
+        b"content-type",
+        b"cookie",
+        b"host",
+        b"traceparent",
+        TICKET,
+    )
 )
-_KEY, _SECRET, _OTHER = b"(key)", b"(credential)", b""
-
-
-def is_key(text: object) -> bool:
-    return isinstance(text, str) and _PRINTABLE.fullmatch(text) is not None
-
-
-def parse_key(lines: Sequence[bytes]) -> str:
-    """The key in these header lines: bare, or an RFC 9651 string."""
-    if len(lines) == 1 and _PLAIN_KEY.fullmatch(lines[0]):
-        return lines[0].decode()
-    key = None
-    for line in lines:
-        text = line.strip(b" \t").decode("latin-1")
-        if text.startswith('"'):
-            match = _QUOTED.fullmatch(text)
-            text = re.sub(r"\\(.)", r"\1", match[1]) if match else ""
-        if not _PRINTABLE.fullmatch(text):
-            raise Refusal("key_invalid")
-        if key is not None and text != key:
-            raise Refusal("key_invalid", "The request has two key headers that disagree. Send one.")
-        key = text
-    if key is None:
-        raise Refusal("key_missing")
-    return key
+_KEY, _OTHER = b"(key)", b""
+# A credential by the rules of both the first release and today, or by only one of them.
+_CREDENTIAL, _FORMER_CREDENTIAL, _NEW_CREDENTIAL = b"(credential)", b"(former credential)", b"(new credential)"
 
 
 class Roles(dict[bytes, bytes]):
@@ -57,24 +38,25 @@ class Roles(dict[bytes, bytes]):
             role = _KEY
         elif lower in _WANTED:
             role = lower
+        elif credentials.identifies(lower):
+            role = _CREDENTIAL if credentials.counted_by_release(lower) else _NEW_CREDENTIAL
         else:
-            role = _SECRET if _CREDENTIAL.search(lower) and not _NOT_CREDENTIAL.search(lower) else _OTHER
+            role = _FORMER_CREDENTIAL if credentials.counted_by_release(lower) else _OTHER
         if len(self) < 1000 and len(name) < 100:  # Clients choose the names.
             self[name] = role
         return role
 
 
-def is_credential(name: bytes, key_header: bytes) -> bool:
-    return Roles(key_header)[name] in (_SECRET, b"cookie")
-
-
 class RequestHeaders:
-    __slots__ = ("credentials", "found", "keys")
+    """`keys` holds the lines of the key header, and `found` the other headers that we need, by lower-case name."""
+
+    __slots__ = ("_credentials", "_disputed", "found", "keys")
 
     def __init__(self, headers: Iterable[tuple[bytes, bytes]], roles: Roles) -> None:
         self.keys: list[bytes] = []
-        self.credentials: Headers = []
         self.found: dict[bytes, bytes] = {}
+        self._credentials: Headers = []
+        self._disputed: list[tuple[bytes, tuple[bytes, bytes]]] = []
         found = self.found
         for name, value in headers:
             role = roles[name]
@@ -82,28 +64,35 @@ class RequestHeaders:
                 continue
             if role is _KEY:
                 self.keys.append(value)
-            elif role is _SECRET:
-                self.credentials.append((name.lower(), value.strip()))
+            elif role is _CREDENTIAL:
+                self._credentials.append((name.lower(), value.strip()))
+            elif role is _FORMER_CREDENTIAL or role is _NEW_CREDENTIAL:
+                self._disputed.append((role, (name.lower(), value.strip())))
             elif role in found:
                 found[role] += (b";" if role == b"cookie" else b",") + value
             else:
                 found[role] = value
 
-    def credentials_digest(self, operation: str) -> bytes:
-        """Empty if there are none. Salted with the operation, so that records don't show who shares a password."""
-        credentials = self.credentials
-        if not credentials:
-            if b"cookie" not in self.found:
-                return b""
-            crumbs = (crumb.strip().partition(b"=") for crumb in self.found[b"cookie"].split(b";"))
-            credentials = [(b"cookie " + name, value) for name, equals, value in crumbs if name or equals]
-        fields = [operation.encode()]
-        for name, value in sorted(credentials, key=_name) if len(credentials) > 1 else credentials:
-            if name == b"authorization" and len(words := value.split(None, 1)) == 2:
-                value = words[0].lower() + b" " + words[1]
-            fields.append(b"%d:%b%d:%b" % (len(name), name, len(value), value))
-        return digest(b"".join(fields))
+    def digests(self, operation: str) -> tuple[bytes, bytes]:
+        """A record's `credentials` and `identity`."""
+        if not self._disputed and b"cookie" not in self.found:
+            return credentials.digest_of(self._credentials, operation) if self._credentials else b"", AS_CREDENTIALS
 
+        cookies = credentials.cookies_in(self.found.get(b"cookie", b""))
+        former = self._credentials_and(_FORMER_CREDENTIAL) or cookies
+        released = credentials.digest_of(former, operation) if former or b"cookie" in self.found else b""
+        identifying = self._identifying(cookies)
+        if not identifying:
+            return released, NOBODY if released else AS_CREDENTIALS
+        return released, AS_CREDENTIALS if identifying == former else credentials.digest_of(identifying, operation)
 
-def _name(header: tuple[bytes, bytes]) -> bytes:
-    return header[0]
+    def credential_names(self) -> list[str]:
+        """The names of the headers and cookies that count as this request's credentials."""
+        return credentials.names_of(self._identifying(credentials.cookies_in(self.found.get(b"cookie", b""))))
+
+    def _identifying(self, cookies: Headers) -> Headers:
+        headers = self._credentials_and(_NEW_CREDENTIAL)
+        return headers + credentials.identifying_cookies(cookies, headers)
+
+    def _credentials_and(self, wanted: bytes) -> Headers:
+        return self._credentials + [header for role, header in self._disputed if role is wanted]

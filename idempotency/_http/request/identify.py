@@ -9,14 +9,19 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Scope
 
 from idempotency._cases import redelivery
+from idempotency._core.errors import StoreError
 from idempotency._core.identity import operation_id
 from idempotency._core.policy import terms_of
-from idempotency._core.record import Record
+from idempotency._core.record import Record, Terms
+from idempotency._core.sameness import NOBODY
 from idempotency._engine.ownership import new_owner
 from idempotency._engine.reporter import logger
+from idempotency._engine.stand_in import StandIn
 from idempotency._http.request import fingerprint, kept
-from idempotency._http.request.body import INLINE, Body
-from idempotency._http.request.headers import TICKET, RequestHeaders, is_key, parse_key
+from idempotency._http.request.body import Body
+from idempotency._http.request.headers import TICKET, RequestHeaders
+from idempotency._http.request.key import is_key, parse_key, released_key
+from idempotency._http.request.parsing import INLINE, forms_in_thread
 from idempotency._http.response.problems import Refusal
 from idempotency._http.routing.rules import Plan
 from idempotency._http.settings import Settings
@@ -49,15 +54,16 @@ async def identify(
     body: Body,
     caller: str | None,
     trace_id: str,
-) -> tuple[str, Record]:
-    """The operation's id, and the record that its first attempt would make."""
+) -> tuple[str, Record, StandIn | None]:
+    """The operation's id, the record that its first attempt would make, and its stand-in if its key is folded."""
     policy, method, path = plan.policy, scope["method"], plan.paths[0] if plan.paths else scope["path"]
-    ticket = key = None
+    ticket = key = folded = stand_in = None
     if TICKET in headers.found:
         if (ticket := redelivery.read_ticket(headers.found[TICKET])) is None:
             raise Refusal("redelivery_refused")
     elif policy.key is None:
         key = parse_key(headers.keys)
+        folded = released_key(headers.keys, key)
     if not body.loaded:
         await body.load()
     if ticket is None and policy.key is not None:
@@ -65,42 +71,62 @@ async def identify(
 
     if policy.fingerprint is None:
         content_type = headers.found.get(b"content-type", b"")
-        if body.size <= INLINE:
-            meaning = fingerprint.small_body(content_type, body.data)
+        if body.size <= INLINE and b"content-encoding" not in headers.found:
+            forms = fingerprint.small_body(content_type, body.data)
         else:
-            meaning = await body.meaning_in_thread(content_type, settings.engine.keeper().gil_turn)
+            forms = await forms_in_thread(body, content_type, headers.found.get(b"content-encoding", b""))
     else:
         chosen = await _ask(policy.fingerprint, "fingerprint", scope, body)
         if not isinstance(chosen, bytes | str):
             raise TypeError(f"fingerprint must return bytes, not {type(chosen).__name__}")
-        meaning = fingerprint.chosen_body(chosen.encode() if isinstance(chosen, str) else chosen)
+        forms = fingerprint.chosen_body(chosen.encode() if isinstance(chosen, str) else chosen)
 
     endpoint = "" if policy.key is None else f"{method} {path}"
     name = ticket[0] if ticket else operation_id(settings.engine.store.prefix, caller, endpoint, key or "")
-    credentials = b""
+    if key and folded and not (stand_in := await _reserve(settings, caller, folded, name, key, terms_of(policy))):
+        name, key = operation_id(settings.engine.store.prefix, caller, "", folded), folded
+    credentials, identity = b"", None
     if caller is None:
-        credentials = headers.credentials_digest(name)
-        if not credentials and policy.key is None:
+        credentials, identity = headers.digests(name)
+        if (identity or credentials) in (b"", NOBODY) and policy.key is None:
             settings.reporter.once(
                 "A keyed request shows no credentials, so anybody who sends its key and body gets its response. "
                 "If the API has several callers, set `caller` (on the gateway, `caller_header`)."
             )
     keeps = policy.keep_request and not body.spooled
-    return name, Record(
+    digest, meaning = fingerprint.fingerprints(method, path, scope.get("query_string", b""), forms)
+    record = Record(
         "running",
         key or "",
-        fingerprint.fingerprint(method, path, scope.get("query_string", b""), meaning),
+        digest,
         method,
         path[:_MAX_PATH],
         credentials,
         caller,
         new_owner(),
         terms=terms_of(policy),
+        identity=identity,
+        meaning=meaning,
         route=plan.route,
         trace_id=trace_id,
         request=kept.keep(scope, body.data, settings.key_header) if keeps else None,
         ticket=ticket[1] if ticket else b"",
     )
+    return name, record, stand_in
+
+
+async def _reserve(
+    settings: Settings, caller: str | None, folded: str, name: str, key: str, terms: Terms
+) -> StandIn | None:
+    """The stand-in under a folded key's released id. None if the operation itself is recorded there."""
+    store = settings.engine.store
+    stand_in = StandIn(store, operation_id(store.prefix, caller, "", folded), name, key, terms)
+    try:
+        return stand_in if await stand_in.reserve() else None
+    except StoreError:
+        if not settings.run_unprotected:
+            raise
+        return stand_in
 
 
 async def _ask(hook: Callable[[Request], Any], name: str, scope: Scope, body: Body) -> Any:

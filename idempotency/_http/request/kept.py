@@ -7,9 +7,10 @@ from starlette.types import Scope
 
 from idempotency._core.record import KeptRequest
 from idempotency._engine.responses import HOP_BY_HOP
-from idempotency._http.request.headers import TICKET, is_credential
+from idempotency._http.request.credentials import counted_by_release
+from idempotency._http.request.headers import TICKET
 
-_SECRET_HEADER = re.compile(rb"secret|passw|credential|jwt|assertion|oidc|cert|[cx]srf")
+_SECRET_HEADER = re.compile(rb"^cookie$|secret|passw|credential|jwt|assertion|oidc|saml|bearer|ticket|cert|[cx]srf")
 _SECRET_FIELD = re.compile(rb"auth(?!or(?!i))|token|secret|passw|credential|jwt|session|signature|^sig$|key$")
 # These describe the first delivery, not the request. Referer can hold a token too.
 _OF_THE_DELIVERY = HOP_BY_HOP | {b"host", b"content-length", b"expect", b"accept-encoding", b"referer", TICKET}
@@ -20,7 +21,7 @@ def keep(scope: Scope, body: bytes, key_header: bytes) -> KeptRequest:
     headers, withheld = [], []
     for name, value in scope["headers"]:
         name = name.lower()
-        if name != key_header and (is_credential(name, key_header) or _SECRET_HEADER.search(name)):
+        if name != key_header and (counted_by_release(name) or _SECRET_HEADER.search(name)):
             withheld.append(name.decode("latin-1"))
         elif name not in _OF_THE_DELIVERY and not _OF_A_PROXY.search(name):
             headers.append((name, value))

@@ -7,6 +7,7 @@ from starlette.types import Scope
 from idempotency._core.policy import Policy
 from idempotency._core.record import OUTCOMES, Headers, Outcome
 from idempotency._engine.responses import header_value
+from idempotency._http.request.limits import hides_the_response
 from idempotency._http.response import redirects
 from idempotency._http.routing.frameworks import Framework
 
@@ -27,6 +28,8 @@ def by_status(status: int, headers: Headers, policy: Policy, scope: Scope, frame
         return (
             "rejected" if status in redirects.MOVED and redirects.only_respells(headers, scope, framework) else "done"
         )
+    if status == 413 and hides_the_response(scope):
+        return "unknown"
     if 400 <= status < 500:
         # Anybody can send a webhook's id, so an error on such a route must not stick to it.
         return "rejected" if status in _REJECTED or policy.key is not None else "declined"

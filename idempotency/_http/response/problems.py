@@ -112,6 +112,13 @@ PROBLEMS = {
         "Idempotency store unavailable",
         "This request was not run, because we can't tell whether an earlier one was. Retry with the same key.",
     ),
+    "body_not_buffered": Problem(
+        503,
+        "rejected",
+        "retry",
+        "No room for the request",
+        "This request was not run, because the server had no room to hold its body. Retry with the same key.",
+    ),
     "redelivery_refused": Problem(
         403,
         "rejected",

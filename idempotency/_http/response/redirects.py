@@ -24,6 +24,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import Scope
 
 from idempotency._core.record import Headers, Record, Redirect, StoredResponse
+from idempotency._core.sameness import meaning_of
 from idempotency._engine.claim import Claim, Denied, Replayed
 from idempotency._engine.engine import Engine
 from idempotency._engine.responses import header_value
@@ -82,7 +83,7 @@ async def resolve(
         ends_in_redirect = len(redirects) > len(record.redirects)
         if same_request and (not ends_in_redirect or redirects[-1].acted):
             break
-        if repeated := _given_before(redirects, (record if same_request else claim.record).fingerprint, scope):
+        if repeated := _given_before(redirects, meaning_of(record if same_request else claim.record), scope):
             return answer if code == "credential_mismatch" else _sendable(repeated)
         if not ends_in_redirect or not _may_take_over(redirects, record, code, scope, framework):
             return (code == "payload_mismatch" and _routers_redirect(record, scope, framework)) or answer
@@ -93,10 +94,10 @@ async def resolve(
     return answer
 
 
-def _given_before(redirects: tuple[Redirect, ...], fingerprint: bytes, scope: Scope) -> Redirect | None:
+def _given_before(redirects: tuple[Redirect, ...], meaning: bytes, scope: Scope) -> Redirect | None:
     """The redirect that this very request was answered with."""
     for redirect in redirects:
-        if redirect.fingerprint == fingerprint:
+        if redirect.meaning == meaning:
             # The scheme and the host are not in the fingerprint, so a request that has corrected them matches too.
             here = _address_of(scope)
             if redirect.acted or _target(redirect.response.headers, here) != here:
@@ -153,7 +154,7 @@ def _redirects_of(record: Record) -> tuple[Redirect, ...]:
             return record.redirects
     elif record.state != "done":
         return record.redirects
-    return (*record.redirects, Redirect(record.fingerprint, record.path, response, record.state == "done"))
+    return (*record.redirects, Redirect(meaning_of(record), record.path, response, record.state == "done"))
 
 
 def _same_handler(path: str, scope: Scope, framework: Framework) -> bool:

@@ -1,9 +1,11 @@
 import asyncio
+import gzip
 import logging
 import time
 
 import pytest
 from fastapi import HTTPException, Request, UploadFile
+from starlette.responses import RedirectResponse
 
 from idempotency import Policy, open_store, operation
 from idempotency._http.request import fingerprint
@@ -11,6 +13,10 @@ from tests.http.tools import Call, code, outcome, replayed
 from tests.support.asgi import client_for, eventually
 
 JSON = {"Content-Type": "application/json"}
+
+
+def zipped(content, second):
+    return {"content": gzip.compress(content, mtime=second), "headers": {**JSON, "Content-Encoding": "gzip"}}
 
 
 def echo(app):
@@ -63,6 +69,12 @@ async def test_changed_body_is_a_mismatch_during_and_after_the_original(build, s
             {"content": b"1.000000000000000002", "headers": JSON},
             False,
         ),
+        ({"json": [10.0, 1e-07]}, {"content": b"\xef\xbb\xbf[10, 1e-7]", "headers": JSON}, True),
+        ({"json": [10]}, {"content": b"[10.00]", "headers": JSON}, True),
+        ({"json": [10.0]}, {"json": [10.0], "url": "/refund"}, False),
+        (zipped(b"[1.0]", 1), zipped(b"[1]", 2), True),
+        (zipped(b"[1]", 1), {"json": [1]}, True),
+        (zipped(b"[1]", 1), zipped(b"[2]", 1), False),
         ({"data": {"a": "1", "b": "x y"}}, {"data": {"b": "x y", "a": "1"}}, True),
         ({"files": {"f": b"abc"}, "data": {"a": 1, "b": 2}}, {"files": {"f": b"abc"}, "data": {"b": 2, "a": 1}}, True),
         ({"files": {"f": b"abc"}}, {"files": {"f": b"abd"}}, False),
@@ -231,3 +243,12 @@ async def test_derived_keys_depend_on_prefix_caller_key_and_name_alone(build):
 
     assert await derived() == await derived(body=b"other")
     assert len({await derived(), *[await derived(**{part: "x"}) for part in ("prefix", "caller", "key", "name")]}) == 5
+
+
+async def test_respelled_retry_repeats_the_hops_of_a_redirect(build, redis_store):
+    app = build(redis_store)
+    app.post("/v1/pay")(lambda: RedirectResponse("/pay"))
+    async with client_for(echo(app), follow_redirects=True) as client:
+        await client.post("/v1/pay", **zipped(b"[1.0]", 1))
+        assert replayed(await client.post("/v1/pay", **zipped(b"[1]", 2)))
+    assert len(app.runs) == 1

@@ -1,0 +1,166 @@
+"""JSON in one spelling: compact, with members sorted, and each number written in one way for its exact value."""
+
+import re
+import time
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+
+import msgspec
+from msgspec import Raw
+
+MAX_DEPTH = 100
+# The parser holds the GIL until it returns, so a longer text than this is given to it in pieces.
+PIECE = 32 * 1024
+# A number that would need more zeros than this is written with an exponent, so that 1e999999999 stays short.
+_MAX_ZEROS = 24
+_MANY_ZEROS = b"0" * (_MAX_ZEROS + 1)
+_MAX_EXPONENT_DIGITS = 100
+# Stands on both sides of a number that may have a plainer spelling. JSON never holds this byte unescaped.
+_MARK = b"\0"
+
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_COLON, _BACKSLASH = b":\\"
+_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?[0-9][-+.0-9eE]*+)')
+
+
+def _keep_digits(number: str) -> Raw:
+    """Never make a float of a number, because two different numbers may round to one."""
+    if number[-1] == "0" or "e" in number or "E" in number or len(number) > _MAX_ZEROS:
+        return Raw(f"\0{number}\0")
+    return Raw(number)
+
+
+_decode = msgspec.json.Decoder(float_hook=_keep_digits).decode
+_decode_one_level = msgspec.json.Decoder(list[Raw] | dict[str, Raw]).decode
+_encode = msgspec.json.Encoder(order="sorted").encode
+
+
+def spellings(body: bytes) -> tuple[bytes, bytes] | None:
+    """The canonical text with its fractions and exponents as they were written, and with each number by its value.
+
+    None if `body` is not JSON, or if parsers may disagree on what it says.
+    """
+    try:
+        marked = _encode(_decode(body)) if len(body) <= PIECE else _in_pieces(body.strip(b" \t\r\n"), 0)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
+    if _repeats_a_member(body, marked) or (len(marked) > 2 * MAX_DEPTH and _too_deep(marked)):
+        return None
+    as_written = by_value = marked
+    if _MARK in marked:
+        pieces = marked.split(_MARK)
+        as_written = b"".join(pieces)
+        plainer = {number: _by_value(number) for number in set(pieces[1::2])}
+        pieces[1::2] = [plainer[number] for number in pieces[1::2]]
+        by_value = b"".join(pieces)
+    if _MANY_ZEROS in by_value:  # The parser marks no integers, and this may be one that needs an exponent.
+        by_value = _STRING_OR_NUMBER.sub(lambda match: _by_value(match[1]) if match[1] else match[0], by_value)
+    return as_written, by_value
+
+
+def _by_value(number: bytes) -> bytes:
+    """The one spelling of a number's exact value. Integers and ordinary fractions are already in it."""
+    if len(number) <= _MAX_ZEROS and number.endswith(b".0") and number != b"-0.0":  # The commonest case.
+        return number[:-2]
+    mantissa, _, power = number.lower().partition(b"e")
+    sign = b"-" if mantissa.startswith(b"-") else b""
+    whole, _, fraction = mantissa.lstrip(b"-").partition(b".")
+    padded = (whole + fraction).lstrip(b"0")
+    digits = padded.rstrip(b"0")
+    if not digits:
+        return b"0"
+    magnitude = power.lstrip(b"+-0") or b"0"
+    if len(magnitude) > _MAX_EXPONENT_DIGITS:
+        return number
+    exponent = (-1 if power.startswith(b"-") else 1) * int(magnitude) + len(padded) - len(digits) - len(fraction)
+    point = len(digits) + exponent
+    if exponent > _MAX_ZEROS or point < -_MAX_ZEROS:
+        return b"%b%be%d" % (sign, digits, exponent)
+    if exponent >= 0:
+        return sign + digits + b"0" * exponent
+    if point > 0:
+        return sign + digits[:point] + b"." + digits[point:]
+    return sign + b"0." + b"0" * -point + digits
+
+
+def _in_pieces(text: bytes, depth: int) -> bytes:
+    """The same as `_encode(_decode(text))`, in short calls between which the event loop's thread can run."""
+    if len(text) <= PIECE or depth > MAX_DEPTH or not text.startswith((b"[", b"{")):
+        return _piece(text)
+    if flat := _flat_array(text):
+        return flat
+    level = _decode_one_level(text)
+    names = sorted(level) if isinstance(level, dict) else []
+    values = level if isinstance(level, list) else [level[name] for name in names]
+
+    def container(run: slice, items: list[Raw]) -> bytes:
+        return _encode(dict(zip(names[run], items, strict=True)) if names else items)
+
+    pieces = []
+    for run in _runs(values):
+        if len(values[run.start]) > PIECE:
+            piece = container(run, [Raw(_in_pieces(bytes(values[run.start]), depth + 1))])
+        else:
+            piece = _piece(container(run, values[run]))
+        pieces.append(piece[1:-1])
+    return (b"[%b]" if isinstance(level, list) else b"{%b}") % b",".join(pieces)
+
+
+def _piece(text: bytes) -> bytes:
+    time.sleep(0)  # Gives up the GIL now, where Python would keep the other thread waiting for 5 ms.
+    return _encode(_decode(text))
+
+
+def _flat_array(text: bytes) -> bytes | None:
+    """An array with nothing nested in it can be cut at commas, which costs less than an object for each item.
+
+    None for any other text, and if a cut falls inside a string.
+    """
+    if b"{" in text or text.rfind(b"[") != 0 or not text.endswith(b"]"):
+        return None
+    pieces, start = [], 1
+    while start < len(text):
+        end = text.find(b",", start + PIECE) % len(text)  # The closing bracket, when no comma is left.
+        try:
+            pieces.append(_piece(b"[%b]" % text[start:end])[1:-1])
+        except msgspec.DecodeError:
+            return None
+        start = end + 1
+    return b"[%b]" % b",".join(pieces) if all(pieces) else None
+
+
+def _runs(values: list[Raw]) -> Iterator[slice]:
+    """Slices of neighbours that together fit in a piece. A value that is longer than a piece is alone in its slice."""
+    start = 0
+    while start < len(values):
+        sizes = list(accumulate(map(len, values[start : start + 512])))
+        count = max(1, bisect_right(sizes, PIECE))
+        yield slice(start, start + count)
+        start += count
+
+
+def _repeats_a_member(body: bytes, canonical: bytes) -> bool:
+    """Parsers disagree on which of two members with one name counts.
+
+    Our parser keeps only the last, so fewer colons in its output reveal a repeated member.
+    """
+    colons = body.count(_COLON)
+    if _BACKSLASH in body:
+        escapes = body.replace(b"\\\\", b"")
+        colons += escapes.count(b"\\u003a") + escapes.count(b"\\u003A")
+    return colons != canonical.count(_COLON)
+
+
+def _too_deep(canonical: bytes) -> bool:
+    """Where the parser gives up depends on the stack beneath it, and a fingerprint must not."""
+    if canonical.count(b"[") + canonical.count(b"{") <= MAX_DEPTH:
+        return False
+    if _BACKSLASH in canonical:
+        canonical = canonical.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = canonical.translate(_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])
+    for _ in range(MAX_DEPTH):
+        brackets = brackets.replace(b"[]", b"")
+    return bool(brackets)

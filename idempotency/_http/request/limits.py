@@ -1,0 +1,64 @@
+"""Limits on a body that others have set. We read the body before routing, and must still answer as the app would.
+
+Starlette's `max_body_size` may be set on an app, a mount, a router and a route, and the innermost one holds. The
+outermost one puts an object in the scope that counts the bytes, and each inner one sets that object's limit as the
+request passes. Starlette has no public way to that object, and only this module knows of it.
+"""
+
+from collections.abc import Sequence
+
+from starlette.applications import Starlette
+from starlette.middleware.exceptions import ExceptionMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from idempotency._http.routing.app_routes import layers
+
+_COUNTER = "starlette._body_limit_responder"
+_KNOWN_LIMITS = "idempotency.body_limits"
+
+
+def under_route_limit(scope: Scope, receive: Receive, limits: Sequence[int]) -> Receive:
+    """Make a limit outside us give way to the route's. `limits` are those on the way to the route, outermost first."""
+    scope[_KNOWN_LIMITS] = limits
+    counter = scope.get(_COUNTER)
+    if counter is None:
+        return receive
+    counter.max_body_size = limits[-1]
+
+    async def receive_for_route() -> Message:
+        message = await receive()
+        if not message.get("more_body"):
+            # Each limit on the way checks what has been read so far, and without us nothing would have been.
+            counter.total_size = min(counter.total_size, *limits)
+        return message
+
+    return receive_for_route
+
+
+def hides_the_response(scope: Scope) -> bool:
+    """Whether a 413 comes from a limit that we could not see beforehand, and so could not apply before the handler.
+
+    Such a limit also lets a handler run that never reads the body, and then sends 413 in place of its response.
+    """
+    counter = scope.get(_COUNTER)
+    if counter is None or counter.total_size or counter.max_body_size in scope.get(_KNOWN_LIMITS, ()):
+        return False
+    return bool(counter.content_length and counter.content_length > counter.max_body_size)
+
+
+async def answer_as_the_app_would(error: Exception, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Give an exception from `receive` to the app's exception handlers, or raise it if none of them takes it.
+
+    The app itself is not called, because a handler that never reads the body would run unprotected.
+    """
+    while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:  # From BaseHTTPMiddleware's task group.
+        error = error.exceptions[0]
+    owner = next((each for each in (*layers(app), scope.get("app")) if isinstance(each, Starlette)), None)
+    if owner is None:
+        raise error
+
+    async def fail(scope: Scope, receive: Receive, send: Send) -> None:
+        raise error
+
+    handlers = {key: handler for key, handler in owner.exception_handlers.items() if key not in (500, Exception)}
+    await ExceptionMiddleware(fail, handlers, owner.debug)({"app": owner, **scope}, receive, send)
