@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -84,7 +84,7 @@ class PostgresBackend(Backend):
         rows: list[Row] = await self._call(query)
         return rows
 
-    def _call(self, work: Command | Query) -> asyncio.Future[Any]:
+    def _call(self, work: Command | Query) -> Awaitable[Any]:
         loop = asyncio.get_running_loop()
         if (link := self._links.get(loop)) is None:
             for other in list(self._links):

@@ -3,9 +3,8 @@
 A commit costs far more than a row, so the commands that queue up during a turn of the loop, or while every connection
 is busy, go out as one statement and share one commit. Everything that comes here is safe to send twice.
 
-Three kinds of thing run here. A sender owns a connection until the queue is empty. An opener makes a connection, apart
-from any caller, so that a slow login is not cancelled with the request that needed it. A timer gives up on whatever
-is late. It counts its own ticks and not seconds, so time for which a handler blocked the loop is not the server's.
+Two kinds of task run here. A sender owns a connection until the queue is empty. An opener makes a connection, apart
+from any caller, so that a slow login is not cancelled with the request that needed it.
 """
 
 import asyncio
@@ -20,6 +19,8 @@ from msgspec import Struct
 from psycopg import errors
 
 from idempotency._core.errors import NotSentError, StoreError
+from idempotency.stores._backend import TakenError
+from idempotency.stores._clock import Clock
 from idempotency.stores._postgres import schema
 from idempotency.stores._postgres.commands import LATER, MAX_BATCH, Command, Procedure
 from idempotency.stores._postgres.connection import Connection, IdleConnections, describe
@@ -28,7 +29,8 @@ Query = Callable[[Connection], Awaitable[Any]]
 
 CONNECTIONS = 4
 _BATCH_BYTES = 1024 * 1024
-_TICKS_IN_TIMEOUT = 20
+# The first repeat can meet a connection that was being opened when the others broke.
+_REPEATS = 2
 _SLOWEST_LOGIN = 30
 
 _TABLE_IS_GONE = (errors.UndefinedTable, errors.UndefinedFunction, errors.InvalidSchemaName)
@@ -39,17 +41,28 @@ _ROLLED_BACK = (
 )
 
 
+class _TakenAndNotSentError(TakenError, NotSentError):
+    pass
+
+
 class _Job(Struct, eq=False):
     work: Command | Query
     reply: asyncio.Future[Any]
-    last_tick: int
+    deadline: float
     alone: bool
     in_doubt: bool = False
-    repeated: bool = False
+    repeats: int = 0
+    # The server has said that there is an entry, but has not sent it yet.
+    taken: bool = False
+
+    def failure(self, message: str) -> StoreError:
+        if self.taken:
+            return (TakenError if self.in_doubt else _TakenAndNotSentError)(message)
+        return (StoreError if self.in_doubt else NotSentError)(message)
 
     def fail(self, message: str) -> None:
         if not self.reply.done():
-            self.reply.set_exception((StoreError if self.in_doubt else NotSentError)(message))
+            self.reply.set_exception(self.failure(message))
 
 
 class Link:
@@ -59,37 +72,30 @@ class Link:
         self._connect = connect
         self._idle = idle
         self._procedure = procedure
-        self._timeout = timeout
+        self._clock = Clock(timeout)
         self._loop = asyncio.get_running_loop()
         self._queue: deque[_Job] = deque()
         self._senders: set[asyncio.Task[None]] = set()
         self._next_sender: asyncio.Task[None] | None = None
-        # These three hold what the timer watches, oldest first, each with the tick at which it is late.
-        self._jobs: deque[_Job] = deque()
-        self._openers: dict[asyncio.Task[None], int] = {}
-        self._statements: dict[asyncio.Timeout, int] = {}
-        self._tick = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._may_grow_at = 0
+        # Oldest first, each with the time at which it is late.
+        self._openers: dict[asyncio.Task[None], float] = {}
+        self._may_grow_at = 0.0
 
-    def call(self, work: Command | Query) -> asyncio.Future[Any]:
-        """The reply. It is a StoreError if none comes within the timeout."""
-        job = _Job(work, self._loop.create_future(), self._tick + _TICKS_IN_TIMEOUT, not isinstance(work, Command))
-        self._jobs.append(job)
+    async def call(self, work: Command | Query) -> Any:
+        """The reply. Raises StoreError if none comes within the timeout."""
+        job = _Job(work, self._loop.create_future(), self._clock.deadline(), not isinstance(work, Command))
         self._queue.append(job)
-        if self._timer is None:
-            self._set_timer()
         self._dispatch()
-        return job.reply
+        try:
+            async with self._clock.until(job.deadline):
+                return await job.reply
+        except TimeoutError:
+            raise job.failure(f"PostgreSQL did not answer within {self._clock.timeout} s") from None
 
     async def close(self) -> None:
         """Wait for what has been asked, and then leave nothing running."""
-        while unfinished := [*self._senders, *(job.reply for job in self._jobs if not job.reply.done())]:
+        while unfinished := [*self._senders, *(job.reply for job in self._queue if not job.reply.done())]:
             await asyncio.wait(unfinished)
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-        self._jobs.clear()
         self._queue.clear()
         for opener in self._openers:
             opener.cancel()
@@ -97,16 +103,28 @@ class Link:
 
     def _dispatch(self) -> None:
         """See to it that the queue will be served."""
+        # During an outage no sender takes jobs, so those whose callers have left are dropped here.
+        while self._queue and self._queue[0].reply.done():
+            self._queue.popleft()
         if self._next_sender or not self._queue or len(self._senders) >= CONNECTIONS:
             return
         if self._idle:
             self._next_sender = self._start(self._send_queued())
             self._next_sender.add_done_callback(self._forget)
             self._senders.add(self._next_sender)
-        elif not self._is_opening() and (not self._senders or self._tick >= self._may_grow_at):
+        elif self._may_open():
+            # The oldest late opener goes on, in case logins are merely slow. The rest make way for the new one.
+            for late in list(self._openers)[1:]:
+                late.cancel()
             opener = self._start(self._open())
-            self._openers[opener] = self._tick + _TICKS_IN_TIMEOUT
+            self._openers[opener] = self._clock.deadline()
             opener.add_done_callback(self._openers.pop)
+
+    def _may_open(self) -> bool:
+        now = self._clock.now()
+        if any(now < late and not opener.done() for opener, late in self._openers.items()):
+            return False
+        return not self._senders or now >= self._may_grow_at
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # Not create_task: an eager task factory would send each command before the next could join it. The task
@@ -120,20 +138,20 @@ class Link:
         if not sender.cancelled():
             self._dispatch()
 
-    def _is_opening(self) -> bool:
-        return any(self._tick < late and not opener.done() for opener, late in self._openers.items())
-
     async def _open(self) -> None:
+        # A job that comes later gets a login of its own, because this one may fail for a reason that has passed.
+        waiting = set(self._queue)
         try:
-            async with asyncio.timeout(max(_SLOWEST_LOGIN, self._timeout)):
+            async with asyncio.timeout(max(_SLOWEST_LOGIN, self._clock.timeout)):
                 self._idle.put(await self._connect())
         except TimeoutError:
             pass
         except Exception as error:
             # A server with no connection to spare can still serve us through those that we have.
-            self._may_grow_at = self._tick + _TICKS_IN_TIMEOUT
-            while self._queue and not (self._senders or self._idle):
-                self._queue.popleft().fail(_explain(error))
+            self._may_grow_at = self._clock.deadline()
+            if not (self._senders or self._idle):
+                for job in waiting:
+                    job.fail(_explain(error))
         self._loop.call_soon(self._dispatch)
 
     async def _send_queued(self) -> None:
@@ -152,11 +170,12 @@ class Link:
                 self._idle.close()
 
     def _next_batch(self) -> list[_Job]:
+        """One query, or some commands in the order of their names."""
         batch: list[_Job] = []
-        size = 0
+        size, now = 0, self._clock.now()
         while self._queue and len(batch) < MAX_BATCH and size < _BATCH_BYTES:
             job = self._queue.popleft()
-            if job.reply.done():
+            if job.reply.done() or now >= self._clock.last_start(job.deadline):
                 continue
             if job.alone and batch:
                 self._queue.appendleft(job)
@@ -165,29 +184,26 @@ class Link:
             if job.alone:
                 break
             size += len(_command(job).data or b"")
-        return batch
+        return sorted(batch, key=lambda job: _command(job).name) if len(batch) > 1 else batch
 
     async def _send(self, connection: Connection, batch: list[_Job]) -> None:
-        certain = [job for job in batch if not job.in_doubt]
-        for job in certain:
+        doubts = [(job, job.in_doubt) for job in batch]
+        for job in batch:
             job.in_doubt = True
         try:
-            async with asyncio.timeout(None) as limit:
-                self._statements[limit] = self._tick + _TICKS_IN_TIMEOUT
-                try:
-                    replies = await self._execute(connection, batch)
-                finally:
-                    self._statements.pop(limit, None)
+            async with self._clock.until(self._clock.deadline()):
+                replies = await self._execute(connection, batch)
         except TimeoutError:
-            await connection.cancel(self._timeout / 4)
+            await connection.cancel(self._clock.timeout / 4)
         except Exception as error:
             if isinstance(error, _ROLLED_BACK) and connection.usable:
-                for job in certain:
-                    job.in_doubt = False
+                for job, earlier_doubt in doubts:
+                    job.in_doubt = earlier_doubt
             self._repeat_or_fail(connection, batch, error)
         else:
-            for job, reply in zip(batch, replies, strict=True):
+            for (job, earlier_doubt), reply in zip(doubts, replies, strict=True):
                 if reply is LATER:
+                    job.in_doubt, job.taken = earlier_doubt, True
                     self._queue.append(job)
                 elif not job.reply.done():
                     job.reply.set_result(reply)
@@ -195,7 +211,6 @@ class Link:
     async def _execute(self, connection: Connection, batch: list[_Job]) -> list[Any]:
         if not isinstance(query := batch[0].work, Command):
             return [await query(connection)]
-        batch.sort(key=lambda job: _command(job).name)
         return await self._procedure.apply(connection, [_command(job) for job in batch])
 
     def _repeat_or_fail(self, connection: Connection, batch: list[_Job], error: Exception) -> None:
@@ -207,34 +222,12 @@ class Link:
             if connection.usable and len(batch) > 1:
                 # One command must not fail the others: a full disk still serves replays, and a locked row is one key.
                 job.alone = True
-            elif not job.repeated and (not connection.usable or isinstance(error, errors.LockNotAvailable)):
-                job.repeated = True
+            elif job.repeats < _REPEATS and (not connection.usable or isinstance(error, errors.LockNotAvailable)):
+                job.repeats += 1
             else:
                 job.fail(_explain(error))
                 continue
             self._queue.appendleft(job)
-
-    def _set_timer(self) -> None:
-        self._timer = self._loop.call_later(
-            self._timeout / _TICKS_IN_TIMEOUT, self._give_up_on_what_is_late, context=contextvars.Context()
-        )
-
-    def _give_up_on_what_is_late(self) -> None:
-        self._tick += 1
-        while self._jobs and (self._jobs[0].reply.done() or self._jobs[0].last_tick <= self._tick):
-            self._jobs.popleft().fail(f"PostgreSQL did not answer within {self._timeout} s")
-        while self._queue and self._queue[0].reply.done():
-            self._queue.popleft()
-        for limit in [limit for limit, late in self._statements.items() if late <= self._tick]:
-            del self._statements[limit]
-            limit.reschedule(self._loop.time())
-        # The oldest late opener goes on, in case logins are merely slow. The rest make way for new tries.
-        for opener in [opener for opener, late in self._openers.items() if late <= self._tick][1:]:
-            opener.cancel()
-        self._timer = None
-        if self._jobs or self._statements:
-            self._set_timer()
-            self._dispatch()
 
 
 def _command(job: _Job) -> Command:

@@ -6,6 +6,8 @@ import pytest
 
 from idempotency import Cases, open_store
 from idempotency._core.errors import NotSentError, StoreError
+from idempotency.stores._backend import Entry, TakenError
+from idempotency.stores._postgres.commands import Procedure
 from idempotency.stores._postgres.link import CONNECTIONS
 from tests.stores.tools import Shop, name, refused, replays, write
 from tests.support.asgi import eventually
@@ -115,6 +117,23 @@ async def test_write_whose_reply_was_lost_is_in_doubt_and_can_be_repeated(backen
     relay.replies = "pass"
     assert (await backend.get(key)).version == first.version
     assert isinstance(await backend.create(key, first), int)
+
+
+async def test_entry_that_was_seen_but_not_read_is_reported_as_taken(backend_for, relay, monkeypatch):
+    backend, names = backend_for(relay.url), sorted([name(), name()])
+    for key in names:
+        await backend.create(key, write(b"x" * 1_100_000))
+    apply = Procedure.apply
+
+    async def apply_and_then_cut(*arguments):
+        replies = await apply(*arguments)
+        relay.replies = "cut"
+        return replies
+
+    monkeypatch.setattr(Procedure, "apply", apply_and_then_cut)
+    first, second = await asyncio.gather(*(backend.create(key, write()) for key in names), return_exceptions=True)
+    assert isinstance(first, Entry)
+    assert isinstance(second, TakenError)
 
 
 async def test_login_that_is_slower_than_the_timeout_still_connects(backend_for, relay):
