@@ -219,11 +219,11 @@ class Link:
         if demoted or isinstance(error, _TABLE_IS_GONE):
             connection.close()
         for job in reversed(batch):
-            if connection.usable and len(batch) > 1:
+            if not connection.usable and job.repeats < _REPEATS:
+                job.repeats += 1
+            elif connection.usable and not job.alone and (len(batch) > 1 or isinstance(error, errors.LockNotAvailable)):
                 # One command must not fail the others: a full disk still serves replays, and a locked row is one key.
                 job.alone = True
-            elif job.repeats < _REPEATS and (not connection.usable or isinstance(error, errors.LockNotAvailable)):
-                job.repeats += 1
             else:
                 job.fail(_explain(error))
                 continue
