@@ -30,7 +30,8 @@ def test_short_run_on_postgres_keeps_every_promise(tmp_path):
 
 @pytest.mark.parametrize(("build", "operations"), [("no-middleware", 50), ("no-version-check", 800)])
 def test_broken_build_is_caught(tmp_path, build, operations):
-    result = asyncio.run(run(Options(operations=operations, faults=0, workers=1, build=build), tmp_path))
+    # Duplicates within one worker take turns, so only two workers can race for a record.
+    result = asyncio.run(run(Options(operations=operations, faults=0, workers=2, build=build), tmp_path))
     assert "duplicate effect" in breaches(result)
 
 
