@@ -13,6 +13,7 @@ from idempotency import Cases
 from idempotency._core.identity import derived_key, operation_id
 from idempotency._http.request.fingerprint import fingerprint, small_body
 from idempotency._http.request.headers import RequestHeaders, Roles
+from idempotency.stores._postgres.schema import DEFINITION
 from tests.formats.scene import LARGE, apps, send
 
 FIXTURES = sorted(Path(__file__).parent.glob("v*/*"))
@@ -30,6 +31,9 @@ async def restored(request, tmp_path):
                 redis.call("SETRANGE", key, 8, LONG_AGO.to_bytes(6))
             else:
                 redis.call("ZADD", key, *(part for name, due in value.items() for part in (due, name)))
+    elif request.param.stem == "postgres":
+        url, postgres = request.getfixturevalue("postgres_url"), request.getfixturevalue("shared_postgres")
+        postgres.sql(f"{request.param.read_text()} UPDATE idempotency_records SET written = {LONG_AGO};")
     else:
         url = f"sqlite:///{tmp_path}/db"
         with closing(sqlite3.connect(tmp_path / "db")) as db:
@@ -89,3 +93,8 @@ def test_digests_are_as_documented():
     assert headers.digests(name)[0] == digest(f"{name}13:authorization8:bearer t")
     headers = RequestHeaders([(b"x-api-key", b"k"), (b"cookie", b"_ga=1; sid=s")], Roles(b"idempotency-key"))
     assert headers.digests(name) == (digest(f"{name}9:x-api-key1:k"), digest(f"{name}10:cookie sid1:s9:x-api-key1:k"))
+
+
+def test_postgres_schema_changes_only_with_its_version():
+    """Workers never alter a table or a procedure that exists, so a change under the same version would not reach it."""
+    assert any(path.read_text().startswith(DEFINITION) for path in FIXTURES if path.stem == "postgres")
