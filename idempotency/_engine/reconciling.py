@@ -26,8 +26,9 @@ def settlement(action: Any, by: str, reason: str, now: int) -> Settlement:
 
 async def ask(function: Reconcile, operation: Operation) -> Any:
     """What a reconcile function answers. A `def` function may block, so it gets a thread."""
-    # A lambda usually just makes an awaitable, for which it may need the event loop.
-    on_loop = inspect.iscoroutinefunction(function) or getattr(function, "__name__", "") == "<lambda>"
+    # A lambda, or a wrapper around an async function, usually just makes an awaitable, and may need the event loop.
+    is_async = inspect.iscoroutinefunction(inspect.unwrap(function, stop=inspect.iscoroutinefunction))
+    on_loop = is_async or getattr(function, "__name__", "") == "<lambda>"
     answer = function(operation) if on_loop else await asyncio.to_thread(function, operation)
     return await answer if inspect.isawaitable(answer) else answer
 

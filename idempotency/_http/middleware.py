@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from idempotency._cases import redelivery
 from idempotency._core import transitions
@@ -18,6 +18,7 @@ from idempotency._engine.operation import Operation, serving
 from idempotency._engine.records import read
 from idempotency._engine.reporter import Hook
 from idempotency._http.exchange import Exchange
+from idempotency._http.lifespan import run_lifespan
 from idempotency._http.openapi import describe
 from idempotency._http.request.headers import TICKET
 from idempotency._http.response.problems import problem_response
@@ -96,7 +97,9 @@ class IdempotencyMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self.app(scope, receive, self._closing(send) if scope["type"] == "lifespan" else send)
+            if scope["type"] == "lifespan":
+                return await run_lifespan(self.app, scope, receive, send, on_shutdown=self._close)
+            return await self.app(scope, receive, send)
         if not self._has_seen_app:
             self._see_app(scope)
         if EXCHANGE in scope:
@@ -200,14 +203,9 @@ class IdempotencyMiddleware:
         if self._openapi:
             describe(owner, self._settings)
 
-    def _closing(self, send: Send) -> Send:
-        async def close_first(message: Message) -> None:
-            if message["type"].startswith("lifespan.shutdown."):
-                await self._settings.engine.aclose(SHUTDOWN_GRACE)
-                await self._settings.engine.store.aclose()
-            await send(message)
-
-        return close_first
+    async def _close(self) -> None:
+        await self._settings.engine.aclose(SHUTDOWN_GRACE)
+        await self._settings.engine.store.aclose()
 
     async def _probe(self, value: bytes) -> Response:
         """Tell an operator whether a redelivery would land here."""

@@ -21,3 +21,13 @@ async def pay(request):
 
 
 app = IdempotencyMiddleware(Starlette(routes=[Route("/pay", pay, methods=["POST"])]), store=os.environ["STORE"])
+
+
+async def refuses_lifespan(scope, receive, send):
+    """Like Django's handler."""
+    if scope["type"] != "http":
+        raise ValueError("This app serves only HTTP.")
+    await app.app(scope, receive, send)
+
+
+without_lifespan = IdempotencyMiddleware(refuses_lifespan, store=os.environ["STORE"])

@@ -120,6 +120,12 @@ def returns_a_coroutine(op):
     return check_charge(op)
 
 
+@functools.wraps(check_charge)
+def decorated(op):
+    """A decorator's plain wrapper around an async function may need the running loop."""
+    return asyncio.get_running_loop().create_task(check_charge(op))
+
+
 class AsyncCallable:
     async def __call__(self, op):
         return await check_charge(op)
@@ -133,6 +139,7 @@ class AsyncCallable:
         lambda op: plain(op),
         with_a_loop_of_its_own,
         returns_a_coroutine,
+        decorated,
         AsyncCallable(),
     ],
 )

@@ -7,7 +7,7 @@ import signal
 import httpx
 import pytest
 
-from idempotency import Cases
+from idempotency import Cases, IdempotencyMiddleware
 from tests.support.asgi import eventually
 from tests.support.servers import Uvicorn
 
@@ -17,8 +17,9 @@ def stopped_with_unsaved_results(own_redis, tmp_path, capfd):
     """Yields the server, and the ids of three operations whose clients have their responses."""
 
     @contextlib.asynccontextmanager
-    async def scene(**env):
-        with Uvicorn("tests.engine.served:app", env={"STORE": own_redis.url, "GO": str(tmp_path / "go"), **env}) as api:
+    async def scene(app="app", **env):
+        env |= {"STORE": own_redis.url, "GO": str(tmp_path / "go")}
+        with Uvicorn(f"tests.engine.served:{app}", env=env) as api:
             async with httpx.AsyncClient(base_url=api.url, timeout=30) as client, Cases(own_redis.url) as cases:
                 posts = asyncio.gather(*(client.post("/pay", headers={"Idempotency-Key": key}) for key in "abc"))
 
@@ -50,8 +51,21 @@ async def test_results_are_stored_if_redis_returns_during_shutdown(stopped_with_
     assert "was not stored" not in capfd.readouterr().err
 
 
-async def test_each_lost_result_is_logged_with_its_id(stopped_with_unsaved_results, capfd):
-    async with stopped_with_unsaved_results(GRACE="0.2") as (api, ids):
+@pytest.mark.parametrize("app", ["app", "without_lifespan"])
+async def test_each_lost_result_is_logged_with_its_id(stopped_with_unsaved_results, capfd, app):
+    async with stopped_with_unsaved_results(app, GRACE="0.2") as (api, ids):
         await exited(api)
     log = capfd.readouterr().err
     assert [log.count(f"The result of operation {each} was not stored") for each in ids] == [1, 1, 1]
+
+
+async def test_app_that_fails_at_startup_still_stops_the_server():
+    async def broken(scope, receive, send):
+        await receive()
+        raise ZeroDivisionError
+
+    async def receive():
+        return {"type": "lifespan.startup"}
+
+    with pytest.raises(ZeroDivisionError):
+        await IdempotencyMiddleware(broken, store="memory://")({"type": "lifespan"}, receive, None)
