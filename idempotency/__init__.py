@@ -1,6 +1,6 @@
 """Idempotency-Key middleware for FastAPI, Starlette and any ASGI app."""
 
-from idempotency._cases.case import Assignment, Attempt, Case, Change, Group, Settlement, Status
+from idempotency._cases.case import Assignment, Attempt, Case, Change, Group, Settlement, Status, Step
 from idempotency._cases.cases import Cases
 from idempotency._core.errors import ConflictError, NotFoundError, StoreError
 from idempotency._core.events import Event
@@ -27,6 +27,7 @@ __all__ = [
     "Policy",
     "Settlement",
     "Status",
+    "Step",
     "StillUnknown",
     "StoreError",
     "open_store",

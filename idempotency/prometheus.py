@@ -23,6 +23,7 @@ except ImportError:
 __all__ = ["Metrics"]
 
 _DECISIONS = frozenset(("ran", "replayed", "refused", "unprotected"))
+_STEP_NAMES = 100
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 
 
@@ -47,10 +48,17 @@ class Metrics:
         )
         self._events = Counter(
             "idempotency_case_events",
-            "What happened to cases: opened, parked, overdue, reconciled, in conflict, or an operator's action.",
+            "What happened to cases: opened, unfinished, parked, overdue, reconciled, in conflict, or an action.",
             ("route", "event"),
             registry=registry,
         )
+        self._steps = Counter(
+            "idempotency_steps",
+            "Steps that handlers reached, by how they ended.",
+            ("route", "step", "outcome"),
+            registry=registry,
+        )
+        self._step_names: set[str] = set()
         self._latency = Histogram(
             "idempotency_store_duration_seconds",
             "The time that a request spent on the store.",
@@ -85,8 +93,17 @@ class Metrics:
                 self._completed.set_to_current_time()
         elif event.kind == "store_error":
             self._errors.inc()
+        elif event.kind == "step":
+            self._steps.labels(event.route or "", self._step_label(event.step or ""), event.outcome or "").inc()
         else:
             self._events.labels(event.route or "", event.kind).inc()
+
+    def _step_label(self, name: str) -> str:
+        """What follows a colon is an id. A handler may put ids elsewhere in names too, so their number has a limit."""
+        name = name.partition(":")[0]
+        if len(self._step_names) < _STEP_NAMES:
+            self._step_names.add(name)
+        return name if name in self._step_names else "(other)"
 
     async def endpoint(self, request: Request) -> Response:
         """For `app.add_route("/metrics", metrics.endpoint)`. With PROMETHEUS_MULTIPROC_DIR, it covers every worker."""

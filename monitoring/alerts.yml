@@ -23,14 +23,25 @@ groups:
           summary: "{{ $labels.job }}: a case has been open for over an hour"
 
       - alert: IdempotencyCasesShareCause
-        expr: sum by (job, cause) (max by (job, route, state, cause) (idempotency_open_cases_by_cause)) >= 10
+        expr: |
+          sum by (job, cause) (max by (job, route, state, cause) (idempotency_open_cases_by_cause{state!="unfinished"}))
+          >= 10
         for: 2m
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.job }}: {{ $value }} open cases have the cause {{ $labels.cause }}"
 
-      # While this fires, the two rules above have no data.
+      # Retries and recovery finish these without a person, so they get time to do that.
+      - alert: IdempotencyUnfinishedPilingUp
+        expr: max by (job) (idempotency_open_cases{state="unfinished"}) >= 10
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }}: {{ $value }} operations are half done"
+
+      # While this fires, the three rules above have no data.
       - alert: IdempotencyStoreUnreadable
         expr: min by (job) (idempotency_store_readable) == 0
         for: 2m

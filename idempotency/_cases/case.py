@@ -38,6 +38,31 @@ class Settlement:
     """The reason or the evidence that was given."""
     at: datetime
     """When it was decided."""
+    step: str | None = None
+    """The name of the step that it was about. None if it was about the whole operation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """A named effect of the handler that has taken effect or may have. A step that did nothing is not listed."""
+
+    name: str
+    """The name that the handler gave it."""
+    state: str
+    """It is "running", "done" or "unknown", which means that it is in doubt."""
+    started: datetime
+    """When its first call that may have taken effect began."""
+    ended: datetime | None
+    """When it finished or fell into doubt. None while it runs."""
+    cause: str
+    """Why it is in doubt: an exception's type, "lease lapsed" or "unusable result". Otherwise empty."""
+    key: str
+    """`op.derive(name)`. If the handler sent that to the target system, look the effect up under it."""
+    remedy: str | None
+    """What will settle its doubt. A later attempt does with "rerun", "check" or "transaction". Only a person can with
+    "person", and with "result", where the step took effect and lacks a usable result. None if nothing is to settle."""
+    rerun_until: datetime | None = None
+    """With the remedy "rerun": when the target may forget the key, so that the remedy becomes "person"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +86,8 @@ class Case:
     id: str
     """The operation's id: 32 hexadecimal digits, as in logs, spans and error bodies."""
     state: str
-    """An open case is "unknown", "parked", "overdue" or "unreadable". Any other operation is "running", "done",
-    "declined", "failed" or "discarded". A released operation is "failed"."""
+    """An open case is "unknown", "unfinished", "parked", "overdue" or "unreadable". Any other operation is "running",
+    "done", "declined", "failed" or "discarded". A released operation is "failed", or "unfinished" if it has steps."""
     outcome: str
     """What is known of its effect: "pending", "done", "declined", "failed" or "unknown"."""
     next: str
@@ -93,6 +118,12 @@ class Case:
     """An opaque name for the latest attempt. `Cases` compares it to notice that another has begun since."""
     attempts: tuple[Attempt, ...] = ()
     """Up to 20 attempts that have ended, oldest first: the first one and the latest ones."""
+    steps: tuple[Step, ...] = ()
+    """Its steps, in the order in which they began. An operation that succeeded at once does not keep them."""
+    in_doubt: bool = False
+    """Whether it is open and nobody knows if an attempt, or one of its steps, took effect."""
+    resumes_at: datetime | None = None
+    """From when a retry resumes a parked operation. None if it is not parked, or if no retry will."""
     notes: Mapping[str, Any] = field(default_factory=dict)
     """The facts that the handler stored with `Operation.note`."""
     turned_away: int = 0

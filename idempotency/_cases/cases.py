@@ -10,6 +10,7 @@ from idempotency._cases import counting, finding, redelivery, settling, sweeping
 from idempotency._cases.case import Case, Change, Status
 from idempotency._cases.changing import Action
 from idempotency._cases.filters import Filter
+from idempotency._core import results
 from idempotency._core.policy import seconds, whole_number
 from idempotency._core.verdicts import Reconcile, WholeResponse
 from idempotency._engine import responses
@@ -25,7 +26,7 @@ class Cases:
     """Find operations that need attention, and settle them. Use it with `async with`, which closes its connections.
 
     Wherever a method takes `key`, it takes an operation's id or a `Case` too. A `Case` is settled only if no
-    other attempt has begun since it was read, because the evidence was about that attempt.
+    other attempt has begun, and nobody has settled any of it, since it was read: the evidence was about that reading.
     Any method may raise StoreError; those that take `key` also NotFoundError and ConflictError.
 
     Args:
@@ -66,8 +67,8 @@ class Cases:
         """The open cases that pass every filter given, oldest first. They are read as you iterate.
 
         Args:
-            state: "unknown", "parked", "overdue", "unreadable" or "running". Or "released", for operations that
-                were released and have not run since. That reads every record, and lists in no particular order.
+            state: "unknown", "unfinished", "parked", "overdue", "unreadable" or "running". Or "released", for those
+                that were released and have not run since. That reads every record, and lists in no particular order.
             route: A template or a path, with or without the method: "POST /payments/{id}".
             cause: A whole `Case.cause`, in any letter case.
             where: A whole `Case.where`, in any letter case.
@@ -110,6 +111,8 @@ class Cases:
         *,
         evidence: str,
         response: WholeResponse | None = None,
+        step: str | None = None,
+        result: object = ...,
         caller: str | None = None,
         by: str | None = None,
         force: bool = False,
@@ -121,12 +124,20 @@ class Cases:
             key: The operation's key, its id, or its `Case`.
             evidence: How you know. It is kept with the record.
             response: The Starlette response that retries are to get.
+            step: The name of a step, if only that step happened. The operation can then resume after it.
+            result: What that step's function would have returned, which may be None. `step` requires it. It
+                replaces the result of a finished step.
             caller: Whose key it is, if the app sets `caller`.
             by: Who decided. The default is user@host.
             force: Override a live lease. The handler is not stopped.
             dry_run: Return or raise as the action would, and write nothing.
         """
         action = Action(self._engine, "confirmed", by, _required("evidence", evidence), dry_run)
+        if step is not None or result is not ...:
+            if step is None or result is ... or response is not None:
+                raise ValueError("step and result go together, without response. For no result, pass result=None.")
+            name, encoded = _required("step", step), results.encode(result)
+            return await settling.settle(action, "confirm", key, caller, force=force, step=name, result=encoded)
         stored = None if response is None else await responses.compressed(responses.given_by_hand(response))
         return await settling.settle(action, "confirm", key, caller, force=force, response=stored)
 
@@ -135,17 +146,19 @@ class Cases:
         key: str | Case,
         *,
         reason: str,
+        step: str | None = None,
         unless_succeeded: bool = False,
         caller: str | None = None,
         by: str | None = None,
         force: bool = False,
         dry_run: bool = False,
     ) -> Change:
-        """It did not happen. The next retry runs, with its attempts reset.
+        """It did not happen. The next retry runs, with its attempts reset. Finished steps stay finished.
 
         Args:
             key: The operation's key, its id, or its `Case`.
             reason: How you know. It is kept with the record.
+            step: The name of a step, if only that step did not happen. Other doubt stays.
             unless_succeeded: Raise ConflictError if the handler had answered with a success before it failed.
                 Pass True whenever you release cases without looking at each.
             caller: Whose key it is, if the app sets `caller`.
@@ -154,7 +167,10 @@ class Cases:
             dry_run: Return or raise as the action would, and write nothing.
         """
         action = Action(self._engine, "released", by, _required("reason", reason), dry_run)
-        return await settling.settle(action, "release", key, caller, force=force, unless_succeeded=unless_succeeded)
+        step = None if step is None else _required("step", step)
+        return await settling.settle(
+            action, "release", key, caller, force=force, step=step, unless_succeeded=unless_succeeded
+        )
 
     async def discard(
         self,
@@ -258,7 +274,7 @@ class Cases:
         """Delete released records now, to free a full store. It reads every record, and returns how many it deleted.
 
         A retry of a purged operation runs, as it would have after the release. Its notes and history are gone.
-        A record that has run since its release, has a kept request or can't be read is never deleted.
+        A record that has run since its release, has a step or a kept request, or can't be read is never deleted.
 
         Args:
             route: Only on this route, as for `list`.
@@ -276,7 +292,7 @@ class Cases:
     async def erase(
         self, *, caller: str, reason: str | None = None, by: str | None = None, dry_run: bool = False
     ) -> int:
-        """Remove a caller's responses, kept requests and notes. Its operations still count as having run.
+        """Remove a caller's responses, kept requests, notes and step results. Its operations still count as run.
 
         It reads every record, and returns how many it changed. If some could not be read it does the rest, and
         then raises ConflictError.

@@ -2,10 +2,12 @@
 
 from datetime import UTC, datetime
 
-from idempotency._cases.case import OPEN, Assignment, Attempt, Case, Settlement
-from idempotency._core import casework, transitions
+from idempotency._cases.case import OPEN, Assignment, Attempt, Case, Settlement, Step
+from idempotency._core import casework, steps, transitions
 from idempotency._core.errors import UnreadableError
-from idempotency._core.record import Record
+from idempotency._core.identity import derived_key
+from idempotency._core.record import CLOSED, Record
+from idempotency._core.record import Step as StoredStep
 from idempotency._engine.operation import read_notes
 from idempotency._engine.records import from_entry
 from idempotency.stores._backend import Backend, Entry
@@ -40,11 +42,12 @@ def describe_entry(store: Backend, name: str, entry: Entry) -> Case:
 
 def describe(name: str, record: Record, now: int) -> Case:
     state, cause, where, since = summary(record, now)
+    resumes_at = transitions.resumes_at(record)
     return Case(
         id=name,
         state=state,
         outcome=transitions.outcome_of(record),
-        next=_next_action(state, record),
+        next=_next_action(state, record, now),
         key=record.key,
         caller=record.caller,
         method=record.method,
@@ -68,11 +71,14 @@ def describe(name: str, record: Record, now: int) -> Case:
             )
             for attempt in record.attempts
         ),
+        steps=tuple(_step(name, record, step, now) for step in record.steps),
+        in_doubt=record.state in transitions.CASES and transitions.is_in_doubt(record),
+        resumes_at=_time(resumes_at) if resumes_at else None,
         notes=read_notes(record.notes),
         turned_away=record.turned_away,
         settlements=tuple(
-            Settlement(action=settled.action, by=settled.by, reason=settled.reason, at=_time(settled.at))
-            for settled in record.settlements
+            Settlement(action=each.action, by=each.by, reason=each.reason, at=_time(each.at), step=each.step or None)
+            for each in record.settlements
         ),
         assignee=casework.assignee(record) or None,
         assignments=tuple(
@@ -86,16 +92,57 @@ def describe(name: str, record: Record, now: int) -> Case:
     )
 
 
-def _next_action(state: str, record: Record) -> str:
-    if state in ("unknown", "parked") and casework.holds_success(record):
-        return "it answered with a success: check that this lasted, then confirm or release"
-    if state in ("unknown", "parked") and record.doubt:
-        return "check the target system, then confirm or release"
+def _step(name: str, record: Record, step: StoredStep, now: int) -> Step:
+    remedy = _remedy(record, step, now)
+    return Step(
+        name=step.name,
+        state=step.state,
+        started=_time(step.started),
+        ended=_time(step.ended) if step.ended else None,
+        cause=step.cause if step.state == "unknown" else "",
+        key=derived_key(name, step.name),
+        remedy=remedy,
+        rerun_until=_time(step.rerun_until) if remedy == "rerun" else None,
+    )
+
+
+def _remedy(record: Record, step: StoredStep, now: int) -> str | None:
+    if step.state != "unknown" or record.state in CLOSED:
+        return None
+    if step.remedy != "result" and (record.erased or steps.needs_a_person(step, now)):
+        return "person"
+    return step.remedy
+
+
+def _next_action(state: str, record: Record, now: int) -> str:
+    if state in transitions.CASES and (advice := _advice_on_doubt(record, now)):
+        return advice
+    if state == "unknown":  # Nothing is in doubt, so it is held because its route no longer resumes.
+        return 'its route lost on_unknown="resume": restore that, or finish it by hand and confirm'
+    if state == "parked" and transitions.resumes_at(record) is not None:
+        return "mend the cause, and a retry resumes it after a pause"
     if state == "parked":
         return f"mend the cause, then {'redeliver' if record.request else 'release'}; or discard"
-    if state == "failed":
+    if state == "unfinished" and casework.holds_success(record):
+        remedy = "redeliver" if record.request else "finish it by hand and confirm"
+        return f"it answered with a success, so no retry may come: {remedy}"
+    if state in ("failed", "unfinished"):
         return "wait for a retry, or redeliver" if record.request else "wait for a retry"
     return {"overdue": "look at the worker that runs it", "running": "wait"}.get(state, "nothing")
+
+
+def _advice_on_doubt(record: Record, now: int) -> str | None:
+    if record.erased and record.steps:
+        return "it was erased and can't resume: finish or undo it by hand, then confirm or discard"
+    if step := steps.held(record, now):
+        if step.remedy == "result":
+            return f"step {step.name!r} took effect: confirm that step with its result"
+        return f"check the target system, then confirm or release step {step.name!r}"
+    if not record.doubt:
+        return None
+    if casework.holds_success(record):
+        return "it answered with a success: check that this lasted, then confirm or release"
+    return "check the target system, then confirm or release"
 
 
 def _time(milliseconds: int) -> datetime:

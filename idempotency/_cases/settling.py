@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 from typing import Literal
 
+import msgspec
+
 from idempotency._cases import redelivery
 from idempotency._cases.case import Case, Change
 from idempotency._cases.changing import Action, as_conflicts, present, rewrite
@@ -29,22 +31,43 @@ async def settle(
     force: bool,
     response: StoredResponse | None = None,
     unless_succeeded: bool = False,
+    step: str | None = None,
+    result: bytes = b"",
 ) -> Change:
     found = await find(action.store, key, caller)
     judged = key if isinstance(key, Case) else found.case
-    verdict = Settlement(decision, action.by, action.reason, found.entry.now)
+    verdict = Settlement(decision, action.by, action.reason, found.entry.now, step or "")
     if found.case.state == "unreadable" and decision == "discard" and force:
         return await _replace_unreadable(action, found, settlements.tombstone(verdict))
 
     def change(seen: Seen) -> Record | None:
-        settled = settlements.settle(seen.record, verdict, response, force=force)
-        if settled is not None and seen.record.owner.hex() != judged.attempt_id:
-            raise ConflictError("Another attempt has begun since it was read. Look at it again.")
+        if step is None:
+            settled = settlements.settle(seen.record, verdict, response, force=force)
+        else:
+            settled = settlements.settle_step(seen.record, verdict, result, force=force)
+        if settled is not None:
+            _refuse_if_changed(judged, describe(judged.id, seen.record, seen.now))
         if unless_succeeded:
             casework.refuse_if_succeeded(seen.record)
         return settled
 
-    return await action.apply(found.case.id, change)
+    return await action.apply(found.case.id, change, step=step)
+
+
+def result_from(text: str | bytes) -> msgspec.Raw:
+    """A step's result from JSON that a person typed, with every digit of its numbers. Raises ValueError."""
+    try:
+        return msgspec.Raw(msgspec.json.format(text, indent=-1))
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise ValueError(f'The result is not JSON ({error}). Text needs double quotes, as in "ch_123".') from None
+
+
+def _refuse_if_changed(judged: Case, current: Case) -> None:
+    """The evidence was about the operation as it was read."""
+    if current.attempt_id and current.attempt_id != judged.attempt_id:
+        raise ConflictError("Another attempt has begun since it was read. Look at it again.")
+    if (current.attempt_id, current.settlements) != (judged.attempt_id, judged.settlements):
+        raise ConflictError("Somebody has settled it, or one of its steps, since it was read. Look at it again.")
 
 
 async def assign(action: Action, name: str, to: str | None) -> Change:

@@ -47,11 +47,17 @@ async def change_one_or_all(
     filters: dict[str, Any],
     everything: bool,
     dry_run: bool,
+    step: str | None = None,
 ) -> int:
-    """Apply `act` to the case that KEY names, or else to all that the filters match. Returns the exit code."""
+    """Apply `act` to the case that KEY names, or else to all that the filters match. Returns the exit code.
+
+    With `step`, filters match only cases in which that step is in doubt.
+    """
     async with open_cases(shared) as cases:
         chosen = await select(cases, key, filters, everything)
         if key is None:
+            if step is not None:
+                chosen = [case for case in chosen if any(s.name == step and s.state == "unknown" for s in case.steps)]
             return await apply(shared, chosen, partial(act, cases), tell, verb=verb, dry_run=dry_run, at_once=100)
         change = await act(cases, chosen[0])
     report(shared, change, tell(change), dry_run)

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from idempotency._cases.case import OPEN, Attempt, Case, Status
+from idempotency._cases.case import OPEN, Attempt, Case, Status, Step
 from idempotency._cli.options import (
     Shared,
     caller_option,
@@ -147,6 +147,7 @@ def _print_case(case: Case) -> None:
             ("Route", case.route if case.route != _request(case) else ""),
             ("Created", moment(case.created)),
             ("Opened", f"{moment(case.opened)}, {age(case.age)} ago" if case.opened else ""),
+            ("Resumes", f"on a retry from {moment(case.resumes_at)}" if case.resumes_at else ""),
             ("Trace", case.trace_id),
             ("Turned away", f"{case.turned_away:,}" if case.state in OPEN or case.turned_away else ""),
             ("Response", response if case.response_status else ""),
@@ -156,6 +157,13 @@ def _print_case(case: Case) -> None:
             ("Next", case.next),
         ]
     )
+    if case.steps:
+        say()
+        table(
+            ("Step", "State", "Started", "Ended", "Cause", "Derived key", "Settled by"),
+            ((s.name, s.state, moment(s.started), moment(s.ended), s.cause, s.key, _remedy(s)) for s in case.steps),
+            optional=("Cause", "Settled by"),
+        )
     if case.attempts:
         say()
         table(
@@ -168,9 +176,21 @@ def _print_case(case: Case) -> None:
 def _history(case: Case) -> list[tuple[str, str]]:
     """What people have done with the case, in order."""
     actions = [(a.at, "Assigned", f"to {a.to or 'nobody'} by {a.by}", a.reason) for a in case.assignments]
-    actions += [(s.at, "Settled", f"{s.action} by {s.by}", s.reason) for s in case.settlements]
+    for settled in case.settlements:
+        what = f"{settled.action} of step {settled.step!r}" if settled.step else settled.action
+        actions.append((settled.at, "Settled", f"{what} by {settled.by}", settled.reason))
     actions.sort(key=lambda action: action[0])
     return [(name, f"{what} at {moment(at)}{reason and f': {reason}'}") for at, name, what, reason in actions]
+
+
+def _remedy(step: Step) -> str:
+    return {
+        "person": "a person",
+        "result": "a person, with its result",
+        "rerun": f"a retry's second call, until {moment(step.rerun_until)}",
+        "check": "a retry's check function",
+        "transaction": "a retry, from its receipt",
+    }.get(step.remedy or "", "")
 
 
 def _lasted(attempt: Attempt) -> str:

@@ -16,7 +16,11 @@ from rich.text import Text
 
 from idempotency._cases.case import Case
 
-_STYLES = {"unknown": "red", "unreadable": "red", "parked": "yellow", "overdue": "yellow", "done": "green"}
+_STYLES = {
+    **dict.fromkeys(("unknown", "unreadable"), "red"),
+    **dict.fromkeys(("unfinished", "parked", "overdue"), "yellow"),
+    "done": "green",
+}
 
 
 class Exit(enum.IntEnum):

@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from idempotency._cases.case import Case, Change
 from idempotency._cases.cases import Cases
+from idempotency._cases.settling import result_from
 from idempotency._cli import bulk
 from idempotency._cli.options import (
     Shared,
@@ -35,6 +36,7 @@ from idempotency._engine.operation import Operation
 from idempotency._engine.reconciling import ask
 
 _reason = click.option("--reason", type=words, metavar="TEXT", required=True, help="Why. It is kept with the record.")
+_step = click.option("--step", type=words, metavar="NAME", help="Settle only this step, so that the rest can resume.")
 _settling = stack(
     click.argument("key", required=False),
     filter_options,
@@ -51,17 +53,33 @@ _settling = stack(
 @click.option("--status", type=click.IntRange(200, 499), help="The status of a response of yours.  [default: 200]")
 @click.option("--body", metavar="TEXT|@FILE", help="Its body: JSON, unless a --header gives another Content-Type.")
 @click.option("--header", "headers", type=header, multiple=True, metavar="'NAME: VALUE'", help="One of its headers.")
+@_step
+@click.option("--result", metavar="JSON|@FILE", help="With --step: what the step's function would have returned.")
 @_settling
 async def confirm(
-    shared: Shared, evidence: str, status: int | None, body: str | None, headers: Sequence[tuple[str, str]], **rest: Any
+    shared: Shared,
+    evidence: str,
+    status: int | None,
+    body: str | None,
+    headers: Sequence[tuple[str, str]],
+    step: str | None,
+    result: str | None,
+    **rest: Any,
 ) -> int:
     """It happened: retries get its response.
 
     That is the one you supply, or else the kept one, or else `response_unavailable`. KEY is a key or an operation's
     id. With filters in its place, every case that matches is confirmed.
+
+    With --step and --result, only that step happened, and a retry resumes the operation after it.
     """
+    has_response = bool(status or body is not None or headers)
+    if step is not None or result is not None:
+        if has_response:
+            raise click.UsageError("A step has a --result. --status, --body and --header are for a whole operation.")
+        return await _confirm_step(shared, evidence, step, result, rest)
     response = None
-    if status or body is not None or headers:
+    if has_response:
         if rest["key"] is None:
             raise click.UsageError("A response belongs to one operation, so --status, --body and --header need a KEY.")
         response = _response(status or 200, body or "", headers)
@@ -73,17 +91,36 @@ async def confirm(
     return await _settle(shared, act, "confirmed", effect, **rest)
 
 
+async def _confirm_step(shared: Shared, evidence: str, step: str | None, text: str | None, rest: dict[str, Any]) -> int:
+    if step is None or text is None:
+        raise click.UsageError("--step and --result go together. If the step returns nothing, give --result null.")
+    try:
+        result = result_from(_content("--result", text))
+        if rest["key"] is None and bytes(result) != b"null":
+            raise click.UsageError("A result belongs to one operation, so any --result but null needs a KEY.")
+        act = functools.partial(Cases.confirm, evidence=evidence, step=step, result=result)
+        return await _settle(shared, act, "confirmed", _what_is_left, step=step, **rest)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
 @click.command()
 @_reason
+@_step
 @_settling
-async def release(shared: Shared, reason: str, **rest: Any) -> int:
+async def release(shared: Shared, reason: str, step: str | None, **rest: Any) -> int:
     """It did not happen: the next retry runs.
 
     KEY is a key or an operation's id. With filters in its place, every case that matches is released,
-    except one whose handler had answered with a success.
+    except one whose handler had answered with a success. Finished steps stay finished. Every step in doubt
+    will run again, or with --step only that one.
     """
-    act = functools.partial(Cases.release, reason=reason, unless_succeeded=rest["key"] is None)
-    return await _settle(shared, act, "released", lambda case: "The next retry runs.", **rest)
+
+    def effect(case: Case) -> str:
+        return "The next retry runs." if case.state == "failed" else _what_is_left(case)
+
+    act = functools.partial(Cases.release, reason=reason, step=step, unless_succeeded=rest["key"] is None)
+    return await _settle(shared, act, "released", effect, step=step, **rest)
 
 
 @click.command()
@@ -123,12 +160,12 @@ async def reconcile(shared: Shared, function: str, key: str | None, dry_run: boo
         return answer
 
     async def act(case: Case) -> Change:
-        return Change(case=case, changed=_in_doubt(case)) if dry_run else await cases.reconcile(case, watched)
+        return Change(case=case, changed=case.in_doubt) if dry_run else await cases.reconcile(case, watched)
 
     def tell(change: Change) -> str:
         case = change.case
         if not change.changed:
-            return "still unknown." if _in_doubt(case) else f"nothing to do: it is {case.state}."
+            return "still unknown." if case.in_doubt else f"nothing to do: it is {case.state}."
         if dry_run:
             return "would be checked."
         return (
@@ -139,7 +176,7 @@ async def reconcile(shared: Shared, function: str, key: str | None, dry_run: boo
         chosen = await bulk.select(cases, key, filters, everything=key is None)
         if key is None:
             verb = "checked" if dry_run else "settled"
-            chosen = list(filter(_in_doubt, chosen))
+            chosen = [case for case in chosen if case.in_doubt]
             code = await bulk.apply(shared, chosen, act, tell, verb=verb, dry_run=dry_run, at_once=1)
         else:
             change, code = await act(chosen[0]), 0
@@ -199,21 +236,24 @@ async def _settle(
     dry_run: bool,
     force: bool,
     by: str | None,
+    step: str | None = None,
     **filters: Any,
 ) -> int:
     def tell(change: Change) -> str:
         if not change.changed:
             return f"nothing to do: already {verb}." if change.case.settlements else _already(change.case)
-        return f"{'would be ' if dry_run else ''}{verb}. {effect(change.case)}"
+        return (
+            f"{'' if step is None else f'step {step!r} '}{'would be ' if dry_run else ''}{verb}. {effect(change.case)}"
+        )
 
     async def act(cases: Cases, case: Case) -> Change:
         change = await method(cases, case, by=by, force=force, dry_run=dry_run)
-        if verb == "released" and change.changed and case.response_status and not shared.json:
+        if verb == "released" and change.changed and case.response_status and not case.steps and not shared.json:
             say(f"Its handler had answered {case.response_status}. If that took effect, a retry will repeat it.")
         return change
 
     return await bulk.change_one_or_all(
-        shared, act, tell, verb=verb, key=key, filters=filters, everything=everything, dry_run=dry_run
+        shared, act, tell, verb=verb, key=key, filters=filters, everything=everything, dry_run=dry_run, step=step
     )
 
 
@@ -221,15 +261,19 @@ def _already(case: Case) -> str:
     return f"nothing to do: it is already {case.state}."
 
 
-def _in_doubt(case: Case) -> bool:
-    return case.state in ("unknown", "parked") and case.outcome == "unknown"
+def _what_is_left(case: Case) -> str:
+    return "The next retry resumes it." if case.state == "unfinished" else f"It stays a case. Next: {case.next}."
+
+
+def _content(option: str, text: str) -> bytes:
+    try:
+        return Path(text[1:]).read_bytes() if text.startswith("@") else text.encode(errors="surrogateescape")
+    except OSError as error:
+        raise click.UsageError(f"{option} can't be read: {error}") from None
 
 
 def _response(status: int, body: str, headers: Sequence[tuple[str, str]]) -> Response:
-    try:
-        content = Path(body[1:]).read_bytes() if body.startswith("@") else body.encode(errors="surrogateescape")
-    except OSError as error:
-        raise click.UsageError(f"--body can't be read: {error}") from None
+    content = _content("--body", body)
     if content and status in (204, 205, 304):
         raise click.UsageError(f"A {status} response has no body.")
     untyped = bool(content) and all(name != "content-type" for name, _ in headers)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from idempotency._core.errors import ConflictError
-from idempotency._core.record import Assignment, Record
+from idempotency._core.record import CLOSED, Assignment, Record
 from idempotency._core.transitions import CASES, HISTORY
 
 
@@ -12,8 +12,8 @@ class HoldsSuccessError(ConflictError):
 
 
 def holds_success(record: Record) -> bool:
-    """Whether an attempt that is in doubt had answered with a success. No other response of such a one is stored."""
-    return record.doubt and record.response is not None
+    """Whether an open operation's handler had answered with a success. No other response of such a one is stored."""
+    return record.state not in CLOSED and record.response is not None
 
 
 def refuse_if_succeeded(record: Record) -> None:
@@ -39,7 +39,7 @@ def may_purge(record: Record) -> bool:
 
     A retry runs whether it finds a released record or none. A kept request may be the only copy of the work.
     """
-    return is_released(record) and not record.doubt and record.request is None
+    return is_released(record) and not record.doubt and not record.steps and record.request is None
 
 
 def assignee(record: Record) -> str:

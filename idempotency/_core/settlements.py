@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from idempotency._core import steps
 from idempotency._core.errors import ConflictError
-from idempotency._core.record import Record, Settlement, StoredResponse
+from idempotency._core.record import Record, Settlement, Step, StoredResponse
 from idempotency._core.transitions import CASES, HISTORY, REDELIVERABLE, is_in_doubt, left_open, with_attempt
 
 
@@ -45,6 +45,7 @@ def settle_step(record: Record, verdict: Settlement, result: bytes, *, force: bo
     if verdict.action == "release":
         if step.state == "done":
             raise ConflictError(f"Step {name!r} is finished, so it can't be released.")
+        _refuse_if_it_took_effect(step)
         changed = None
     elif step.state == "done" and step.result == result:
         return None
@@ -121,10 +122,14 @@ def _refuse_unless_it_can_go_on(record: Record) -> None:
     if any(step.state == "done" for step in record.steps):
         _refuse_if_erased(record)
     for step in record.steps:
-        if step.state == "unknown" and step.remedy == "result":
-            raise ConflictError(
-                f"Step {step.name!r} took effect and lacks only its result. Confirm that step, and give the result."
-            )
+        _refuse_if_it_took_effect(step)
+
+
+def _refuse_if_it_took_effect(step: Step) -> None:
+    if step.state == "unknown" and step.remedy == "result":
+        raise ConflictError(
+            f"Step {step.name!r} took effect and lacks only its result. Confirm that step, and give the result."
+        )
 
 
 def _refuse_if_erased(record: Record) -> None:

@@ -30,10 +30,10 @@ def in_doubt(record: Record) -> Step | None:
 
 def held(record: Record, now: int) -> Step | None:
     """The first step that keeps the handler from running until a person settles it."""
-    return next((step for step in record.steps if step.state == "unknown" and _needs_a_person(step, now)), None)
+    return next((step for step in record.steps if step.state == "unknown" and needs_a_person(step, now)), None)
 
 
-def _needs_a_person(step: Step, now: int) -> bool:
+def needs_a_person(step: Step, now: int) -> bool:
     return step.remedy in ("hold", "result") or (step.remedy == "rerun" and now >= step.rerun_until)
 
 
@@ -45,7 +45,7 @@ def next_move(
         return "call"
     if step.state == "done":
         return "reuse"
-    if _needs_a_person(step, now):
+    if needs_a_person(step, now):
         return "hold"
     if remedy == "check" and step.remedy != "transaction":
         return "check"

@@ -191,6 +191,7 @@ def _problem_schema(settings: Settings) -> Json:
             "code": text("The cause, for programs.", enum=list(settings.problems)),
             "next": text("The safe next step.", enum=steps),
             "operation": text("The id by which the API's owner can look the operation up."),
+            "step": text("With outcome_unknown: the name of the step that is in doubt."),
             "original_outcome": text("With payload_mismatch: what became of the first request with this key."),
             "original_status": {"type": "integer", "description": "With response_unavailable: the status that it had."},
         },

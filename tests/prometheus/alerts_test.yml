@@ -49,6 +49,21 @@ tests:
           - exp_labels: {job: api, cause: ReadTimeout, severity: critical}
             exp_annotations: {summary: "api: 12 open cases have the cause ReadTimeout"}
 
+  - name: unfinished operations fire only when they stay
+    interval: 1m
+    input_series:
+      - {series: 'idempotency_open_cases{job="stuck", state="unfinished"}', values: 12x20}
+      - {series: 'idempotency_open_cases_by_cause{job="stuck", state="unfinished", cause="ReadTimeout"}', values: 12x20}
+      - {series: 'idempotency_open_cases{job="healing", state="unfinished"}', values: 50x9 0x10}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: IdempotencyCasesShareCause}
+      - {eval_time: 5m, alertname: IdempotencyUnfinishedPilingUp}
+      - eval_time: 18m
+        alertname: IdempotencyUnfinishedPilingUp
+        exp_alerts:
+          - exp_labels: {job: stuck, severity: warning}
+            exp_annotations: {summary: "stuck: 12 operations are half done"}
+
   - name: an unreadable store fires, but one failed reading does not
     interval: 1m
     input_series:

@@ -28,7 +28,7 @@ async def serve(store):
         def post(**request):
             return client.post("/pay", **request)
 
-        post.app = app
+        post.app, post.middleware = app, made[-1]
         return post
 
     yield serve
