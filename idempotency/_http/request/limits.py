@@ -1,9 +1,4 @@
-"""Limits on a body that others have set. We read the body before routing, and must still answer as the app would.
-
-Starlette's `max_body_size` may be set on an app, a mount, a router and a route, and the innermost one holds. The
-outermost one puts an object in the scope that counts the bytes, and each inner one sets that object's limit as the
-request passes. Starlette has no public way to that object, and only this module knows of it.
-"""
+"""Limits on a body that others have set. We read the body before routing, and must still answer as the app would."""
 
 from collections.abc import Sequence
 
@@ -12,15 +7,13 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from idempotency._http.routing.app_routes import layers
-
-_COUNTER = "starlette._body_limit_responder"
-_KNOWN_LIMITS = "idempotency.body_limits"
+from idempotency._http.routing.body_limits import COUNTER, KNOWN_LIMITS
 
 
 def under_route_limit(scope: Scope, receive: Receive, limits: Sequence[int]) -> Receive:
     """Make a limit outside us give way to the route's. `limits` are those on the way to the route, outermost first."""
-    scope[_KNOWN_LIMITS] = limits
-    counter = scope.get(_COUNTER)
+    scope[KNOWN_LIMITS] = limits
+    counter = scope.get(COUNTER)
     if counter is None:
         return receive
     counter.max_body_size = limits[-1]
@@ -33,17 +26,6 @@ def under_route_limit(scope: Scope, receive: Receive, limits: Sequence[int]) -> 
         return message
 
     return receive_for_route
-
-
-def hides_the_response(scope: Scope) -> bool:
-    """Whether a 413 comes from a limit that we could not see beforehand, and so could not apply before the handler.
-
-    Such a limit also lets a handler run that never reads the body, and then sends 413 in place of its response.
-    """
-    counter = scope.get(_COUNTER)
-    if counter is None or counter.total_size or counter.max_body_size in scope.get(_KNOWN_LIMITS, ()):
-        return False
-    return bool(counter.content_length and counter.content_length > counter.max_body_size)
 
 
 async def answer_as_the_app_would(error: Exception, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

@@ -7,8 +7,8 @@ from starlette.types import Scope
 from idempotency._core.policy import Policy
 from idempotency._core.record import OUTCOMES, Headers, Outcome
 from idempotency._engine.responses import header_value
-from idempotency._http.request.limits import hides_the_response
 from idempotency._http.response import redirects
+from idempotency._http.routing.body_limits import hides_the_response
 from idempotency._http.routing.frameworks import Framework
 
 _REJECTED = frozenset((401, 403, 404, 405, 408, 413, 415, 422, 425, 429))

@@ -1,11 +1,20 @@
-"""The values of Starlette's `max_body_size` that a request meets on its way to a route."""
+"""The values of Starlette's `max_body_size` that a request meets on its way to a route.
+
+A limit may be set on an app, a mount, a router and a route, and the innermost one holds. The outermost one puts an
+object in the scope that counts the bytes, and each inner one sets that object's limit as the request passes.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.routing import Router
+from starlette.types import Scope
 
+# Where the scope holds that object. Starlette has no public way to it.
+COUNTER = "starlette._body_limit_responder"
+# Where the scope holds the limits that we applied before the handler.
+KNOWN_LIMITS = "idempotency.body_limits"
 # By name, because older Starlette releases have no such class.
 _LIMITER = "RequestBodyLimitMiddleware"
 
@@ -21,6 +30,17 @@ def limits_of_route(route: Any) -> tuple[int, ...]:
     included = getattr(route, "max_body_size", None)
     own = limits_in(getattr(getattr(route, "starlette_route", None) or route, "app", None))
     return (included, *own) if isinstance(included, int) else own
+
+
+def hides_the_response(scope: Scope) -> bool:
+    """Whether a 413 comes from a limit that we could not see beforehand, and so could not apply before the handler.
+
+    Such a limit also lets a handler run that never reads the body, and then sends 413 in place of its response.
+    """
+    counter = scope.get(COUNTER)
+    if counter is None or counter.total_size or counter.max_body_size in scope.get(KNOWN_LIMITS, ()):
+        return False
+    return bool(counter.content_length and counter.content_length > counter.max_body_size)
 
 
 def _limits(app: Any) -> Iterator[object]:
