@@ -8,6 +8,7 @@ from idempotency._core.policy import Policy
 from idempotency._core.verdicts import Done, NotDone, StillUnknown
 from idempotency._engine.operation import Operation
 from idempotency._http.middleware import IdempotencyMiddleware, operation
+from idempotency._http.recovery.errand import recovering
 from idempotency.stores._open import open_store
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "StoreError",
     "open_store",
     "operation",
+    "recovering",
 ]

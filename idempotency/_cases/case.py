@@ -141,6 +141,8 @@ class Case:
     """Whether a whole response is stored, so that it can be replayed."""
     has_request: bool = False
     """Whether the request is kept, so that it can be redelivered."""
+    recovery_at: datetime | None = None
+    """When recovery next works on the case. None if it is left to clients and people."""
     withheld: tuple[str, ...] = ()
     """The names of the credentials that were left out of the kept request. A query field's starts with "?"."""
 

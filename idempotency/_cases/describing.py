@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from idempotency._cases.case import OPEN, Assignment, Attempt, Case, Settlement, Step
-from idempotency._core import casework, steps, transitions
+from idempotency._core import casework, schedule, steps, transitions
 from idempotency._core.errors import UnreadableError
 from idempotency._core.identity import derived_key
 from idempotency._core.record import CLOSED, Record
@@ -43,6 +43,7 @@ def describe_entry(store: Backend, name: str, entry: Entry) -> Case:
 def describe(name: str, record: Record, now: int) -> Case:
     state, cause, where, since = summary(record, now)
     resumes_at = transitions.resumes_at(record)
+    recovery_at = schedule.recovery_at(record, now)
     return Case(
         id=name,
         state=state,
@@ -88,6 +89,7 @@ def describe(name: str, record: Record, now: int) -> Case:
         response_status=record.response.status if record.response else None,
         has_response=record.response is not None and record.response.body is not None,
         has_request=record.request is not None,
+        recovery_at=None if recovery_at is None else _time(recovery_at),
         withheld=tuple(record.request.withheld) if record.request else (),
     )
 
@@ -115,6 +117,8 @@ def _remedy(record: Record, step: StoredStep, now: int) -> str | None:
 
 
 def _next_action(state: str, record: Record, now: int) -> str:
+    if schedule.recovery_at(record, now) is not None:
+        return "mend the cause, and recovery tries again" if record.recoveries else "wait for recovery"
     if state in transitions.CASES and (advice := _advice_on_doubt(record, now)):
         return advice
     if state == "unknown":  # Nothing is in doubt, so it is held because its route no longer resumes.

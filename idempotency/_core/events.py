@@ -14,6 +14,8 @@ Kind = Literal[
     "parked",
     "overdue",
     "reconciled",
+    "recovered",
+    "recovery_failed",
     "conflict",
     "store_error",
     # What an operator did through `Cases`.
@@ -50,3 +52,5 @@ class Event:
     """Who got the case, in an "assigned" event."""
     step: str | None = None
     """The name of the step that the event is about."""
+    behind_seconds: float | None = None
+    """How long a case had been due when recovery took it up."""

@@ -68,6 +68,15 @@ class KeptRequest(Struct, array_like=True, frozen=True, gc=False):
         return sorted(name for name in self.withheld if name.startswith("?"))
 
 
+class Origin(Struct, array_like=True, frozen=True, gc=False):
+    """How a request reached the app, so that recovery can find its route and send it there again."""
+
+    scheme: str
+    host: bytes
+    root_path: str  # As the middleware saw it, which inside a mount includes the mount's path.
+    server_root: str
+
+
 class Attempt(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     started: int
     ended: int
@@ -152,6 +161,11 @@ class Record(Struct, omit_defaults=True, frozen=True, gc=False):
     resumable: bool = field(name="U", default=False)
     # Its sender may give up, so under "resume" a failure stays a case even if nothing has happened yet.
     owed: bool = field(name="B", default=False)
+    origin: Origin | None = field(name="Y", default=None)
+    # Whether a worker with recovery will look after it, how often one has tried, and the earliest time of the next try.
+    watched: bool = field(name="V", default=False)
+    recoveries: int = field(name="J", default=0)
+    next_recovery: int = field(name="Z", default=0)
 
 
 _encoder = msgspec.msgpack.Encoder()

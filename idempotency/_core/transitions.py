@@ -52,6 +52,7 @@ class Ending(Struct, frozen=True, gc=False):
 
     `bare_conflict` marks a 409 that nobody gave an outcome, and `explicit` an outcome that the handler named itself.
     `accounted` has the steps that gave this attempt a result, or whose exception its handler caught.
+    `refused` marks a recovery run that the app turned away. It doesn't count, so the client's own retries lose nothing.
     """
 
     outcome: Outcome
@@ -61,6 +62,7 @@ class Ending(Struct, frozen=True, gc=False):
     where: str = ""
     explicit: bool = False
     accounted: frozenset[str] = frozenset()
+    refused: bool = False
 
 
 def observe(record: Record, written: int, now: int) -> Record:
@@ -123,19 +125,6 @@ def is_overdue(record: Record, now: int) -> bool:
     return record.state == "running" and now >= record.started + record.terms.overdue_after
 
 
-def lifetime(record: Record, now: int) -> tuple[int | None, int | None]:
-    """How long until the record expires, and until it needs attention. None is never."""
-    terms = record.terms
-    if record.state == "running":
-        overdue = terms.overdue_after - (now - record.started if record.started else 0)
-        harmless_crash = record.resumable and not (record.owed or record.checking or has_begun(record))
-        kept = terms.ttl if harmless_crash and record.count < terms.max_attempts else terms.case_ttl
-        return kept and terms.lease + kept, min(terms.lease, overdue)
-    if record.state in CASES:
-        return terms.case_ttl and max(1, record.opened + terms.case_ttl - now), record.opened - now
-    return terms.ttl, None
-
-
 # A request arrives. `claim` is the running record that it would have created.
 
 
@@ -190,7 +179,7 @@ def arrive(record: Record, claim: Record, now: int, *, can_check: bool) -> tuple
             record = replace(record, resumable=record.resumable and claim.resumable)
             if (at := resumes_at(record)) is None or now < at:
                 return "parked", turned_away(record)
-            return "run", _next_attempt(bound_to(record, claim), claim, now)
+            return "run", next_attempt(bound_to(record, claim), claim, now)
         case "unknown" if can_check and may_check(record):
             return "check", begin_check(replace(record, terms=claim.terms), claim.owner, now)
         case "unknown" if (record.doubt and not claim.terms.rerun) or _waits_for_a_person(record, now):
@@ -198,7 +187,7 @@ def arrive(record: Record, claim: Record, now: int, *, can_check: bool) -> tuple
 
     if record.count >= claim.terms.max_attempts:
         return "parked", turned_away(_opened(record, "parked", now))
-    return "run", _next_attempt(bound_to(record, claim), claim, now)
+    return "run", next_attempt(bound_to(record, claim), claim, now)
 
 
 def arrive_with_ticket(record: Record, claim: Record, now: int) -> tuple[Decision, Record | None]:
@@ -216,7 +205,7 @@ def arrive_with_ticket(record: Record, claim: Record, now: int) -> tuple[Decisio
         return "outcome_unknown", None
     # No client is there to retry, so a failure goes straight back among the cases.
     claim = replace(claim, terms=replace(claim.terms, max_attempts=1))
-    return "run", _next_attempt(record, claim, now)
+    return "run", next_attempt(record, claim, now)
 
 
 def holds_ticket(record: Record, ticket: bytes) -> bool:
@@ -245,7 +234,7 @@ def _waits_for_a_person(record: Record, now: int) -> bool:
     return bool(record.steps) and (record.erased or steps.held(record, now) is not None)
 
 
-def _next_attempt(record: Record, claim: Record, now: int) -> Record:
+def next_attempt(record: Record, claim: Record, now: int) -> Record:
     return replace(
         record,
         state="running",
@@ -257,6 +246,8 @@ def _next_attempt(record: Record, claim: Record, now: int) -> Record:
         count=record.count + 1,
         resumable=claim.resumable,
         owed=claim.owed,
+        origin=record.origin or claim.origin,
+        watched=record.watched or claim.watched,
         ticket=b"",
     )
 
@@ -321,6 +312,8 @@ def end(running: Record, before: Record | None, ending: Ending, now: int) -> Rec
     record = with_attempt(running, own, ending.cause, now, ending.where)
     if ending.outcome == "unknown" and ending.response is not None:
         record = replace(record, response=ending.response)
+    if ending.refused:
+        record = replace(record, count=record.count - 1)
     return left_open(replace(record, doubt=True) if _names_doubt(ending) else record, now)
 
 

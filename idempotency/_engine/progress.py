@@ -16,6 +16,8 @@ class Progress:
         self.active: set[str] = set()
         # The steps that have given the handler a result, or whose exception it has caught itself.
         self.accounted: set[str] = set()
+        # The steps that were in doubt, and that this attempt has found not to have happened.
+        self.undone: set[str] = set()
         self.raised: dict[str, BaseException] = {}
         # The step that the attempt could not get past, and how the attempt must end for that reason.
         self.halted_at: str | None = None

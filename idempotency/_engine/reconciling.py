@@ -33,12 +33,15 @@ async def ask(function: Reconcile, operation: Operation) -> Any:
     return await answer if inspect.isawaitable(answer) else answer
 
 
-async def reconcile(run: Run, function: Reconcile, *, for_retry: bool) -> Literal["settled", "unsure", "overtaken"]:
+async def reconcile(
+    run: Run, function: Reconcile, *, for_retry: bool, time_limit: float | None = None
+) -> Literal["settled", "unsure", "overtaken"]:
     """Ask the function under the run's lease, and store what it says, unless somebody else has settled it meanwhile."""
     before, reporter = run.before, run.keeper.reporter
     assert before is not None
     try:
-        verdict, response = await _verdict(run, function)
+        async with asyncio.timeout(time_limit):
+            verdict, response = await _verdict(run, function)
     except Exception:
         reporter.error("The reconcile function failed, so operation %s stays unknown", run.name, exc_info=True)
         verdict = response = None

@@ -7,7 +7,7 @@ from enum import Enum
 from msgspec import Struct
 
 from idempotency._core import record as format_
-from idempotency._core import transitions
+from idempotency._core import schedule, transitions
 from idempotency._core.errors import ContendedError, UnreadableError
 from idempotency._core.record import Record
 from idempotency.stores._backend import KEEP, VERSION_BYTES, Backend, Entry, Write
@@ -73,7 +73,7 @@ def to_write(
     data = format_.encode(record)
     if store.cipher is not None:
         data = _ENCRYPTED + store.cipher.seal(name, data)
-    ttl, due = transitions.lifetime(record, now)
+    ttl, due = schedule.lifetime(record, now)
     return Write(version or os.urandom(VERSION_BYTES), data, KEEP if keep_ttl else ttl, due)
 
 

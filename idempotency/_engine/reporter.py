@@ -21,6 +21,7 @@ _WARNINGS = {
     "opened": "has an unknown outcome (%s). Check the target system, then confirm or release it",
     "unfinished": "is unfinished (%s). A retry will resume it",
     "parked": "is parked (%s). Mend the cause, then release, redeliver or discard it",
+    "recovery_failed": "was not finished by recovery (%s)",
     "overdue": "is overdue (%s)",
     "conflict": "was taken over or settled while an attempt still ran (%s). It may have taken effect twice",
 }

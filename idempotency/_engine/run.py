@@ -26,6 +26,7 @@ class Run(Struct, eq=False):
 
     A run has two states. It holds its lease while `result` is None, and has ended afterwards.
     `unprotected` says that the store failed, and that the attempt runs all the same.
+    `recovering` says that recovery began it, and not a client.
     """
 
     keeper: Keeper
@@ -35,6 +36,7 @@ class Run(Struct, eq=False):
     record: OwnedRecord
 
     unprotected: bool = False
+    recovering: bool = False
     result: Ending | Record | None = None
     # Whether the response is complete or the attempt is ending, so that no step may begin.
     sealed: bool = False
@@ -97,6 +99,10 @@ class Run(Struct, eq=False):
         """Whether a retry would resume the operation, if the attempt ends like this."""
         after = transitions.end(self.running, self.before, self._with_steps(ending), self.record.now())
         return after is not None and transitions.resumes_at(after) is not None
+
+    def ended_as(self) -> Record:
+        """The record that this run has stored, or is trying to."""
+        return self._wanted(self.record.now()) or self.running
 
     @property
     def progress(self) -> Progress:

@@ -18,6 +18,8 @@ from idempotency._engine.operation import Operation
 from idempotency._engine.run import Run
 from idempotency._engine.stand_in import StandIn
 from idempotency._http import tracing
+from idempotency._http.recovery.errand import Errand
+from idempotency._http.recovery.sender import marked
 from idempotency._http.request.body import Body, ReceiveFailed
 from idempotency._http.request.headers import RequestHeaders
 from idempotency._http.request.identify import call_hook, caller_name, identify
@@ -50,6 +52,8 @@ class Exchange(Struct, eq=False):
     _span: Any
     _root_path: str  # As the request came to us. A router changes it in the scope when it enters a mount.
 
+    # Set if recovery sent this request, and so already holds its lease.
+    errand: Errand | None = None
     # Once the claim is made, either the handler runs under `_capture`, or `answer` is sent in its place.
     answer: Response | Replay | None = None
     _capture: Capture | None = None
@@ -109,6 +113,8 @@ class Exchange(Struct, eq=False):
                 except HTTPException as error:
                     return self._reject_as(error)
             caller = None if caller is NO_CALLER else caller_name(caller)
+            if self.errand is not None:
+                return self._follow(await self._run_of(self.errand, caller))
             trace_id = tracing.trace_id(self._span, self._headers.found.get(b"traceparent"))
             answer: Answer
             if len(self.plan.paths) > 1:
@@ -135,8 +141,23 @@ class Exchange(Struct, eq=False):
         )
         if stand_in is not None:
             self._stand_in, self._send = stand_in, _following(stand_in, self._send)
+        if plan.policy.on_unknown != "hold":
+            record = marked(record, plan.policy, self._scope, self._root_path, self.settings.recovers)
         self._claim = Claim(name, record, plan.policy, self.settings.run_unprotected, self._receive)
         return self._claim
+
+    async def _run_of(self, errand: Errand, caller: str | None) -> Run:
+        """The run that recovery has begun, provided that the app sees the same request and the same caller."""
+        run = errand.run
+        self._claim = Claim(run.name, run.running, self.plan.policy)
+        await self._body.load()
+        if caller != run.running.caller:
+            errand.refusal = "another caller"
+        elif run.running.request is None or self._body.data != run.running.request.body:
+            errand.refusal = "its body was changed"
+        else:
+            return run
+        raise Refusal("redelivery_refused")
 
     def _follow(self, answer: Answer) -> None:
         if isinstance(answer, Run):
@@ -262,6 +283,8 @@ class Exchange(Struct, eq=False):
         self._answer_with(code, problem._replace(detail=detail or problem.detail))
 
     def _answer_with(self, code: str, problem: Problem, **members: Any) -> None:
+        if self.errand is not None:
+            self.errand.refusal = self.errand.refusal or code
         self.answer = problem_response(code, problem, operation=self._name, **members)
         self._report("refused", problem.outcome, problem.status, code=code)
 

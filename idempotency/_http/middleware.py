@@ -1,6 +1,7 @@
 """The ASGI middleware: it picks the requests to protect, and gives each of them to an `Exchange`."""
 
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from idempotency._cases import redelivery
 from idempotency._core import transitions
 from idempotency._core.errors import StoreError, UnreadableError
-from idempotency._core.policy import Policy
+from idempotency._core.policy import Policy, seconds
 from idempotency._engine.engine import SHUTDOWN_GRACE
 from idempotency._engine.operation import Operation, serving
 from idempotency._engine.records import read
@@ -20,6 +21,8 @@ from idempotency._engine.reporter import Hook
 from idempotency._http.exchange import Exchange
 from idempotency._http.lifespan import run_lifespan
 from idempotency._http.openapi import describe
+from idempotency._http.recovery.errand import ERRAND, Errand
+from idempotency._http.recovery.watch import Watch
 from idempotency._http.request.headers import TICKET
 from idempotency._http.response.problems import problem_response
 from idempotency._http.response.unclaimed import hiding_set_outcome
@@ -58,6 +61,8 @@ class IdempotencyMiddleware:
         on_store_error: What happens to a keyed request while the store is down. "refuse" answers 503. "run" runs the
             handler without protection, and says so in the header `Idempotency-Unprotected`.
         on_event: A function, or a list of functions, sync or async, that gets each `Event`.
+        recover_every: How often each worker looks for cases that it can finish by itself, in seconds or as a
+            `timedelta`. It puts them to their route's reconcile function, or resumes them. By default it never does.
         openapi: Whether to add the key header and our responses to a FastAPI app's OpenAPI schema.
     """
 
@@ -75,6 +80,7 @@ class IdempotencyMiddleware:
         mismatch_status: Literal[409, 422] = 409,
         on_store_error: Literal["refuse", "run"] = "refuse",
         on_event: Hook | Iterable[Hook] | None = None,
+        recover_every: float | timedelta | None = None,
         openapi: bool = True,
     ) -> None:
         if not isinstance(openapi, bool):
@@ -90,18 +96,28 @@ class IdempotencyMiddleware:
             in_flight_status=in_flight_status,
             mismatch_status=mismatch_status,
             on_store_error=on_store_error,
+            recovers=recover_every is not None,
             on_event=on_event,
         )
+        self._watch: Watch | None = None
+        if recover_every is not None:
+            self._watch = Watch(self, self._settings, seconds("recover_every", recover_every))
         self._other_headers: set[bytes] = set()
         self._has_seen_app = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             if scope["type"] == "lifespan":
+                if self._watch is not None:
+                    receive, send = self._watch.around_lifespan(scope, receive, send, self._see_app)
                 return await run_lifespan(self.app, scope, receive, send, on_shutdown=self._close)
             return await self.app(scope, receive, send)
         if not self._has_seen_app:
             self._see_app(scope)
+        if self._watch is not None:
+            self._watch.ensure_running(scope)
+            if self._watch.is_ours(scope):
+                return await self._recover(self._watch, scope, receive, send)
         if EXCHANGE in scope:
             self._settings.reporter.once(
                 "IdempotencyMiddleware is installed twice. The outer one claims requests, with its own options."
@@ -138,8 +154,22 @@ class IdempotencyMiddleware:
                 return await self._protect(self.app, plan, scope, receive, send)
         await self.app(scope, receive, hiding_set_outcome(send))
 
-    async def _protect(self, app: ASGIApp, plan: Plan, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _recover(self, recovery: Watch, scope: Scope, receive: Receive, send: Send) -> None:
+        if EXCHANGE in scope:  # The run has made a request of its own from a copy of its scope.
+            return await self.app({name: each for name, each in scope.items() if name != ERRAND}, receive, send)
+        scope[SETTINGS] = self._settings
+        plan = self._rules.plan(scope)
+        if (errand := recovery.admit(scope, plan)) is None or plan is None:
+            return await self._problem("redelivery_refused")(scope, receive, send)
+        if self._rules.watched is not None:
+            watch(scope, self._rules.watched, self._rewritten)
+        await self._protect(self.app, plan, scope, receive, send, errand)
+
+    async def _protect(
+        self, app: ASGIApp, plan: Plan, scope: Scope, receive: Receive, send: Send, errand: Errand | None = None
+    ) -> None:
         exchange = scope[EXCHANGE] = Exchange.begin(self._settings, plan, scope, receive, send)
+        exchange.errand = errand
         token = serving.set(exchange)
         try:
             await exchange.run(app)
@@ -183,7 +213,9 @@ class IdempotencyMiddleware:
         return False
 
     def _see_app(self, scope: Scope) -> None:
-        """Routes are complete only by the first request: an app may add some after us, or while it starts."""
+        """Routes are complete only once the app has started: it may add some after us, or while it starts."""
+        if self._has_seen_app:
+            return
         inner = list(layers(self.app))
         owner = scope.get("app")
         if not any(each.cls is type(self) for each in getattr(owner, "user_middleware", ())):

@@ -28,6 +28,7 @@ class Settings:
         in_flight_status: int,
         mismatch_status: int,
         on_store_error: str,
+        recovers: bool,
         on_event: Hook | Iterable[Hook] | None,
     ) -> None:
         if caller is not None and not callable(caller):
@@ -40,6 +41,7 @@ class Settings:
         hooks = hooks_from(on_event)
 
         self.rules = rules
+        self.recovers = recovers
         self.caller = caller
         self.header = header
         self.key_header = header.lower().encode()

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from idempotency._core import transitions
+from idempotency._core import schedule, transitions
 from idempotency._engine.ownership import OwnedRecord
 from idempotency._engine.run import Run
 from tests.faults.history import History
@@ -93,9 +93,9 @@ def claim_is_not_withdrawn(patch):
 
 
 def running_record_is_not_indexed(patch):
-    original = transitions.lifetime
+    original = schedule.lifetime
     patch.setattr(
-        transitions,
+        schedule,
         "lifetime",
         lambda record, now: (None, None) if record.state == "running" else original(record, now),
     )

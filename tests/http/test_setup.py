@@ -34,6 +34,7 @@ def test_public_names():
         "StoreError",
         "open_store",
         "operation",
+        "recovering",
     ]
 
 

@@ -4,7 +4,9 @@ import asyncio
 from enum import Enum, auto
 from typing import Literal, NoReturn
 
-from idempotency._core import steps
+from msgspec.structs import replace
+
+from idempotency._core import schedule, steps
 from idempotency._core.errors import ConflictError, HaltedError, StoreError
 from idempotency._core.record import Step
 from idempotency._core.transitions import Ending
@@ -54,6 +56,8 @@ class Visit:
             raise StoreError(f"Step {call.name!r} was not run, because the store failed and its start can't be stored.")
         if len(run.running.steps) >= steps.MAX_STEPS and self.earlier is None:
             raise ValueError(f"An operation may have {steps.MAX_STEPS} steps. Do several items in one step.")
+        if self.earlier is None:
+            await self._stop_unless_something_has_begun()
         self.stage = Stage.STARTING
         self._put(steps.started(self.earlier, call.name, call.remedy, call.rerun_within, run.record.now()))
         await asyncio.sleep(0)  # Steps that begin together then share the write.
@@ -68,6 +72,7 @@ class Visit:
         self.earlier = None
         if self.stage is Stage.ENTERED:
             self._put(None)
+        await self._stop_unless_something_has_begun()
 
     async def finish(self, result: bytes) -> None:
         run, name = self._run, self._call.name
@@ -156,6 +161,22 @@ class Visit:
                 f"Step {name!r} has already run in this attempt. Give each step a name of its own: in a loop, add "
                 "the item's id, as in f'ship:{item.id}'."
             )
+
+    async def _stop_unless_something_has_begun(self) -> None:
+        """Recovery finishes only what has begun. Steps that are being settled beside this one may yet show that."""
+        run, progress = self._run, self._run.progress
+        if not run.recovering or schedule.may_take_new_steps(run.running):
+            return
+        progress.undone.add(self._call.name)
+        await asyncio.sleep(0)  # Let the steps that were gathered with this one begin.
+        while not schedule.may_take_new_steps(run.running):
+            in_doubt = {step.name for step in run.running.steps} - progress.undone
+            if progress.halt is None and not in_doubt.isdisjoint(progress.active):
+                await progress.next_change()
+                continue
+            if not in_doubt:  # Nothing is left to finish, so it ends failed even on its last attempt.
+                run.running = replace(run.running, count=0)
+            self._halt(Ending("failed", "nothing had begun"), "no step is known to have happened, so recovery stops")
 
     def _halt(self, ending: Ending, reason: str) -> NoReturn:
         progress = self._run.progress

@@ -194,6 +194,11 @@ class Capture(Struct, eq=False):
     def _ending(self, recording: Recording) -> Ending:
         bare_conflict = recording.status == 409 and not recording.explicit and 409 not in self._policy.outcomes
         cause = f"status {recording.status}"
+        if self._run.recovering and not (recording.explicit and recording.outcome != "rejected"):
+            if 300 <= recording.status < 500 and not self._run.has_steps:
+                return Ending("failed", f"refused: {cause}", refused=True)
+            if recording.outcome == "rejected":  # No client is there to correct the request, so the case shows it.
+                return Ending("failed", cause)
         return Ending(recording.outcome, cause, recording.response, bare_conflict, "", recording.explicit)
 
     def _ending_after(self, error: BaseException) -> Ending:

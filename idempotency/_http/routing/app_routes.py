@@ -68,7 +68,7 @@ def framework_of(app: Any, prefix: str = "", body_limits: tuple[int, ...] | None
 class AppRoute:
     def __init__(self, route: Any, prefix: str, body_limits: tuple[int, ...]) -> None:
         self.body_limits = body_limits + limits_of_route(route)
-        original = getattr(route, "original_route", route)
+        self.declared = original = getattr(route, "original_route", route)
         # An included mount is served by a prefixed copy, which older FastAPI releases don't look through to.
         self._route = route = getattr(route, "starlette_route", None) or route
         self.path: str = getattr(route, "path", None) or ""

@@ -102,6 +102,17 @@ class Rules:
     def reaches_a_handler(self, scope: Scope) -> bool:
         return self.framework.handler(scope) is not None
 
+    def policies(self) -> dict[str, Policy]:
+        """Every policy that a request can get, by a name for where it applies."""
+        found = {"the app's policy": self._policy}
+        found |= {repr(each.text): each.policy for each in self._patterns.all if each.policy is not None}
+        for route in self.app_routes or ():
+            for method in route.methods or () if route.claimants else ():
+                pattern = self._patterns.exact(method, route.template)
+                if plan := self._plan(method, pattern, None, route, route.claimants):
+                    found[repr(plan.route)] = plan.policy
+        return found
+
     def unmatched(self) -> list[str]:
         """The patterns that no route of the app can match. Empty if we can't see all its routes."""
         routes = list(self.app_routes or ())

@@ -1,0 +1,61 @@
+"""Following a store's list of due records forward in time, so that each place in it is read once."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator
+
+from idempotency.stores._backend import Backend, Due, Entry
+
+_PAGE = 2048
+# Records may be a megabyte each, and other workers change them while this batch is being worked through.
+_BATCH = 32
+
+
+class Follower:
+    """A write may become visible some time after its due time, though never more than the store's timeout after.
+
+    So the cursor trails the store's clock by more than that. The places between the two are listed again at each look,
+    and `_recent` keeps them from being read again.
+    """
+
+    def __init__(self, store: Backend) -> None:
+        self._store = store
+        self._trail = int(2000 * store.timeout)
+        self._cursor: Due | None = None
+        self._recent: set[Due] = set()
+        self._offset: float | None = None  # From the event loop's clock to the store's, in milliseconds.
+
+    async def new_entries(self) -> AsyncGenerator[tuple[str, Entry], None]:
+        """What has come due since the last look. A place counts as passed once the caller asks for the next one."""
+        clock = asyncio.get_running_loop().time
+        after, advancing = self._cursor, True
+        while True:
+            listed_at = clock() * 1000
+            places = await self._store.due(_PAGE, within=0, after=after)
+            new = [place for place in places if place not in self._recent]
+            random.shuffle(new)  # Workers that see the same page then mostly take different cases.
+            for start in range(0, len(new), _BATCH):
+                batch = new[start : start + _BATCH]
+                entries = await self._store.get_many([place.name for place in batch])
+                if now := max((entry.now for entry in entries if entry), default=0):
+                    self._offset = now - clock() * 1000
+                for place, entry in zip(batch, entries, strict=True):
+                    if entry is not None:
+                        yield place.name, entry
+                    self._recent.add(place)
+            if advancing:
+                advancing = self._advance(places, listed_at)
+            if len(places) < _PAGE:
+                return
+            after = places[-1]
+
+    def _advance(self, places: list[Due], listed_at: float) -> bool:
+        """Move the cursor over the places before which nothing more can appear. True if that was all of them."""
+        settled = 0 if self._offset is None else listed_at + self._offset - self._trail
+        passed = [place for place in places if place.at < settled]
+        self._cursor = passed[-1] if passed else self._cursor
+        # A place that is no longer listed is forgotten too.
+        horizon = places[-1] if len(places) == _PAGE else None
+        still_listed = set(places[len(passed) :])
+        self._recent = {each for each in self._recent if each in still_listed or (horizon and each > horizon)}
+        return len(passed) == len(places)

@@ -1,0 +1,84 @@
+"""When a record expires, when it needs attention, and what recovery may do about it then. All are pure functions.
+
+Recovery follows the store's list of due records forward in time, and never looks back. So a case that waits for a
+person is due at the moment it was opened, and is passed once. A case that recovery can work on is never due earlier
+than the write that stores it, so it always lies ahead.
+"""
+
+
+from msgspec.structs import replace
+
+from idempotency._core import transitions
+from idempotency._core.record import Record, Terms
+
+_LONGEST_PAUSE = 3_600_000
+
+
+def lifetime(record: Record, now: int) -> tuple[int | None, int | None]:
+    """How long until the record expires, and until it is due. None is never."""
+    terms = record.terms
+    if record.state == "running":
+        harmless_crash = record.resumable and not (record.owed or record.checking or transitions.has_begun(record))
+        kept = terms.ttl if harmless_crash and record.count < terms.max_attempts else terms.case_ttl
+        overdue = terms.overdue_after - (now - record.started if record.started else 0)
+        due = terms.lease if record.watched or record.resumable else min(terms.lease, overdue)
+        return kept and terms.lease + kept, due
+    if record.state in transitions.CASES:
+        at = resume_at(record, now) if record.resumable else recovery_at(record, now)
+        due = record.opened - now if at is None else max(0, at - now)
+        return terms.case_ttl and max(1, record.opened + terms.case_ttl - now), due
+    return terms.ttl, None
+
+
+def recovery_at(record: Record, now: int) -> int | None:
+    """When recovery next works on the case. None if it is left to clients and people."""
+    if not record.watched:
+        return None
+    return resume_at(record, now) if record.resumable else check_at(record)
+
+
+def check_at(record: Record) -> int | None:
+    """When a reconcile function is next asked. It is asked at least once, and until the case is `ttl` old."""
+    if record.resumable or not transitions.may_check(record) or record.next_recovery > record.opened + record.terms.ttl:
+        return None
+    return max(record.opened, record.next_recovery)
+
+
+def resume_at(record: Record, now: int) -> int | None:
+    """When the kept request is next sent through the app. None if it may not be."""
+    earliest = transitions.resumes_at(record)
+    if earliest is None or record.state == "failed" or record.request is None:
+        return None
+    if not record.steps and not may_take_new_steps(record):
+        return None
+    at = max(earliest, record.next_recovery, record.attempts[-1].ended if record.attempts else 0)
+    return at if max(at, now) < record.created + record.terms.ttl else None
+
+
+def may_take_new_steps(record: Record) -> bool:
+    """Whether a recovery run may cause an effect that no earlier attempt has started.
+
+    A customer who saw a failure may have ordered again, so it may only once something is known to have happened, or
+    the client was told of a success. A webhook's sender expects the work to be done, but anybody can send one.
+    """
+    return (
+        any(step.state == "done" for step in record.steps)
+        or record.response is not None
+        or (record.owed and record.caller is not None)
+    )
+
+
+def postponed(record: Record, first_pause: int, jitter: float, now: int) -> Record:
+    """The case as recovery takes it up: if this try fails, the next comes after a pause that doubles each time.
+
+    `jitter` is from 0 to 1, so that cases which failed together don't come back together.
+    """
+    pause = min(first_pause << min(record.recoveries, 32), _LONGEST_PAUSE) * (1 + jitter / 2)
+    return replace(record, watched=True, recoveries=record.recoveries + 1, next_recovery=now + int(pause))
+
+
+def begin(record: Record, owner: bytes, terms: Terms, now: int) -> Record:
+    """The running record of a recovery run: another attempt under "resume", and otherwise a check."""
+    if not record.resumable:
+        return transitions.begin_check(replace(record, terms=terms), owner, now)
+    return transitions.next_attempt(record, replace(record, owner=owner, terms=terms, trace_id=""), now)
