@@ -77,6 +77,9 @@ class Backend(ABC):
     process_local: ClassVar[bool] = False
     """Whether the records live inside one process, where no other can see them."""
 
+    file: str | None = None
+    """The SQLite file that holds the records, if one does."""
+
     def __init__(self, prefix: str, timeout: float | timedelta, encryption_keys: Sequence[str | bytes]) -> None:
         if not isinstance(prefix, str) or not re.fullmatch(r"[\w.:/-]{1,100}", prefix, re.ASCII):
             raise ValueError(f"prefix must be 1 to 100 letters, digits or any of '_.:/-', not {prefix!r}")

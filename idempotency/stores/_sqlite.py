@@ -63,6 +63,7 @@ class SQLiteBackend(Backend):
     ) -> None:
         super().__init__(prefix, timeout, encryption_keys)
         self._file = _File(Path(path).absolute(), self.timeout)
+        self.file = str(self._file.path)
         weakref.finalize(self, self._file.close)
 
     async def create(self, name: str, write: Write) -> int | Entry:

@@ -11,6 +11,7 @@ from idempotency._engine.places import Place
 from idempotency._engine.progress import inside_step
 from idempotency._engine.run import Run
 from idempotency._engine.steps.call import StepCall
+from idempotency._engine.steps.receipt_visit import ReceiptVisit
 from idempotency._engine.steps.visit import Stage, Visit
 
 
@@ -19,7 +20,7 @@ async def take_step(run: Run, operation: object, place: Place, call: StepCall) -
         raise RuntimeError(
             f"Step {call.name!r} is inside step {outer!r}. Take them one after the other, from the handler."
         )
-    visit = Visit(run, call)
+    visit = Visit(run, call) if call.transaction is None else ReceiptVisit(run, call)
     token = inside_step.set((run.progress, call.name))
     try:
         with _span(run.name, call.name):
@@ -34,11 +35,11 @@ async def take_step(run: Run, operation: object, place: Place, call: StepCall) -
 
 
 async def _result(run: Run, operation: object, place: Place, call: StepCall, visit: Visit) -> Any:
+    if isinstance(visit, ReceiptVisit):
+        return await _result_in_transaction(run, place, call, visit)
     move = await place.on_loop(visit.enter())
     if move == "reuse":
-        assert visit.earlier is not None
-        visit.outcome = "reused"
-        return await _decoded(place, call, visit, visit.earlier.result)
+        return await _reused(place, call, visit)
     if move == "check":
         verdict = await _ask_check(run, operation, place, call)
         if isinstance(verdict, Done):
@@ -49,12 +50,31 @@ async def _result(run: Run, operation: object, place: Place, call: StepCall, vis
     return await _stored(place, call, visit, await place.call(call.function, *call.args))
 
 
+async def _result_in_transaction(run: Run, place: Place, call: StepCall, visit: ReceiptVisit) -> Any:
+    from idempotency._engine.steps.transaction import Transaction  # It imports SQLAlchemy, which is an extra.
+
+    with contextlib.closing(Transaction(run, place, call, visit)) as transaction:
+        if await place.on_loop(visit.enter()) == "reuse":
+            return await _reused(place, call, visit)
+        return await _finished(place, call, visit, await transaction.result())
+
+
+async def _reused(place: Place, call: StepCall, visit: Visit) -> Any:
+    assert visit.earlier is not None
+    visit.outcome = "reused"
+    return await _decoded(place, call, visit, visit.earlier.result)
+
+
 async def _stored(place: Place, call: StepCall, visit: Visit, value: object) -> Any:
     """The first attempt gets the decoded value too, so that it sees what a later attempt would."""
     try:
         result = results.encode(value)
     except UnusableResultError as error:
         await place.on_loop(visit.lacks_result(str(error)))
+    return await _finished(place, call, visit, result)
+
+
+async def _finished(place: Place, call: StepCall, visit: Visit, result: bytes) -> Any:
     decoded = await _decoded(place, call, visit, result)
     await place.on_loop(visit.finish(result))
     return decoded

@@ -1,0 +1,51 @@
+"""A visit to a step with `transaction=`, in which the receipt says what earlier calls did."""
+
+from typing import Literal, NoReturn
+
+from idempotency._core import steps
+from idempotency._core.transitions import Ending
+from idempotency._engine.steps.visit import Stage, Visit
+
+
+class ReceiptVisit(Visit):
+    _holds_receipt = False
+
+    async def start(self) -> None:
+        """The start is stored only once this visit holds the receipt's lock. `transaction` explains why."""
+        if self._holds_receipt:
+            await super().start()
+
+    async def found_undone(self) -> None:
+        self._holds_receipt = True
+        await super().found_undone()
+
+    async def found_done(self) -> None:
+        """An earlier call has committed, even if the record doesn't list it."""
+        self._put_in_doubt("receipt unread")
+        self.outcome = "reused"
+
+    async def found_locked(self) -> NoReturn:
+        """Another transaction is in the way, and may be an earlier call that will yet commit."""
+        self._put_in_doubt("receipt locked")
+        self._refuse("in_flight", Ending("unknown", "receipt locked"), "another transaction has locked its receipt")
+
+    async def found_another_request(self, code: Literal["credential_mismatch", "payload_mismatch"]) -> NoReturn:
+        """The attempt ends as a rejection, so that it leaves the key to the request that the receipt belongs to."""
+        self._put(None)
+        self._refuse(code, Ending("rejected", code.replace("_", " ")), "its receipt belongs to another request")
+
+    def leave(self, error: BaseException | None) -> None:
+        if self.stage is Stage.STARTING and isinstance(error, self._call.declines):
+            self.stage = Stage.CALLED
+        elif error is not None and self.outcome == "reused" and self._step().state != "done":
+            self.outcome = "unknown"
+        super().leave(error)
+
+    def _put_in_doubt(self, cause: str) -> None:
+        now = self._run.record.now()
+        self._put(steps.doubted(steps.started(self.earlier, self._call.name, "transaction", 0, now), cause, now))
+
+    def _refuse(
+        self, code: Literal["in_flight", "credential_mismatch", "payload_mismatch"], ending: Ending, reason: str
+    ) -> NoReturn:
+        self._halt(ending, reason)

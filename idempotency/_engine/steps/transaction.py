@@ -1,0 +1,152 @@
+"""The course of a step with `transaction=`, written once for `AsyncSession` and `Session`.
+
+    insert the receipt -> store the start -> call the function -> put the result in the receipt -> commit
+
+The insert locks the receipt until the transaction ends, and the start is stored under that lock. This order fences off
+a worker that was only paused. If it paused before its start was stored, the store refuses it, because the operation is
+no longer its own. If it paused later, it holds the lock, and the next attempt waits to see whether it commits.
+"""
+
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from idempotency._core import receipts, results, steps
+from idempotency._core.errors import UnreadableError, missing_extra
+from idempotency._core.receipts import Receipt
+from idempotency._core.results import UnusableResultError
+from idempotency._engine.places import InThread, Place
+from idempotency._engine.run import Run
+from idempotency._engine.steps.call import StepCall
+from idempotency._engine.steps.receipt_visit import ReceiptVisit
+from idempotency._engine.steps.visit import Stage
+
+try:
+    from sqlalchemy.orm import Session
+except ImportError:
+    raise missing_extra("sqlalchemy") from None
+
+from idempotency._engine.steps.sql.unit import Unit
+
+T = TypeVar("T")
+
+# For how many milliseconds an attempt waits for another one's open transaction, unless the lease is shorter.
+_LONGEST_WAIT = 5000
+_PLAIN, _ENCRYPTED = b"\x01", b"\x02"
+
+
+class Transaction:
+    """Making one checks the session and reserves it, until `close`."""
+
+    def __init__(self, run: Run, place: Place, call: StepCall, visit: ReceiptVisit) -> None:
+        self._run = run
+        self._place = place
+        self._call = call
+        self._visit = visit
+        self._unit = Unit(_sync_session(call, place), call.name, run.keeper.store.file)
+        self._blank = receipts.blank(run.name, call.name, run.running, run.record.now())
+        # The cipher binds a result to this name, so that it can't be moved to another receipt.
+        self._name = f"{self._blank.operation}/{self._blank.step}"
+
+    def close(self) -> None:
+        self._unit.close()
+
+    async def result(self) -> bytes:
+        """The step's result as JSON, from its receipt or from a call that has now been committed."""
+        running, place, visit = self._run.running, self._place, self._visit
+        is_stale = partial(receipts.is_from_an_earlier_use, running=running)
+        try:
+            claimed = await self._sql(self._unit.claim, self._blank, is_stale, min(running.terms.lease, _LONGEST_WAIT))
+            if isinstance(claimed, Receipt):
+                return await self._found(claimed)
+            if claimed == "locked":
+                await place.on_loop(visit.found_locked())
+            await place.on_loop(visit.found_undone())
+            await place.on_loop(visit.start())
+            return await self._called()
+        except BaseException:
+            await self._sql(self._unit.roll_back)
+            raise
+
+    async def _called(self) -> bytes:
+        call, unit = self._call, self._unit
+        # The stage stays at STARTING, in which an exception is harmless, until the commit is sent.
+        value = await self._place.call(call.function, *call.args)
+        await self._sql(unit.flush)  # It gives new objects their ids, which the result may hold.
+        result = self._usable(value)
+        await self._sql(unit.fill, self._blank, self._sealed(result))
+        self._visit.stage = Stage.CALLED
+        await self._sql(unit.commit)
+        return result
+
+    async def _found(self, receipt: Receipt) -> bytes:
+        place, visit = self._place, self._visit
+        if code := receipts.mismatch(receipt, self._run.running):
+            await place.on_loop(visit.found_another_request(code))
+        await place.on_loop(visit.found_done())
+        # There is nothing to commit, but this leaves the session and its objects as the first call left them.
+        await self._sql(self._unit.commit)
+        if receipt.result is None:
+            await place.on_loop(visit.lacks_result("its receipt was erased, or was committed before it was complete"))
+        try:
+            return self._opened(receipt.result)
+        except UnreadableError as error:
+            raise UnreadableError(f"The receipt of step {self._call.name!r} can't be read: {error}.") from None
+
+    def _sealed(self, result: bytes) -> str:
+        cipher = self._run.keeper.store.cipher
+        return b64encode(_PLAIN + result if cipher is None else _ENCRYPTED + cipher.seal(self._name, result)).decode()
+
+    def _opened(self, text: str) -> bytes:
+        stored = b64decode(text)
+        if stored.startswith(_PLAIN):
+            return stored[1:]
+        if not stored.startswith(_ENCRYPTED):
+            raise UnreadableError("it is damaged, or was written by a newer release")
+        if (cipher := self._run.keeper.store.cipher) is None:
+            raise UnreadableError("it is encrypted, and no encryption_keys are set")
+        return cipher.open(self._name, stored[1:])
+
+    def _usable(self, value: object) -> bytes:
+        name = self._call.name
+        try:
+            result = results.encode(value)
+            self._call.decode(result)
+        except UnusableResultError as error:
+            raise TypeError(
+                f"Step {name!r} was rolled back, because its result can't be used: {error}. Have it return plain data "
+                "of the type that it declares, such as a row's id."
+            ) from None
+        if not steps.has_room(self._run.running, name, result):
+            raise ValueError(
+                f"Step {name!r} was rolled back, because an operation's results may take "
+                f"{steps.MAX_RESULT_BYTES // 1024} KiB in all. Have it return less, such as a row's id."
+            )
+        return result
+
+    async def _sql(self, work: Callable[..., T], *args: Any) -> T:
+        if isinstance(self._place, InThread):
+            return work(*args)
+        answer: T = await self._call.transaction.run_sync(lambda _: work(*args))
+        return answer
+
+
+def _sync_session(call: StepCall, place: Place) -> Session:
+    # An AsyncSession is known by this attribute, because importing the class needs greenlet, which sync apps may lack.
+    given, inner = call.transaction, getattr(call.transaction, "sync_session", None)
+    if isinstance(given, Session):
+        if isinstance(place, InThread):
+            return given
+        raise TypeError(
+            f"Step {call.name!r} has a Session, which would block the event loop. Use an AsyncSession, or "
+            "`op.sync.step(...)` in a `def` handler."
+        )
+    if not isinstance(inner, Session):
+        raise TypeError(
+            f"transaction= takes a SQLAlchemy Session or AsyncSession, not {type(given).__name__}. If this makes "
+            "sessions, call it, and pass the same session to the function."
+        )
+    if isinstance(place, InThread):
+        raise TypeError(f"Step {call.name!r} has an AsyncSession. Use `await op.step(...)` in an `async def` handler.")
+    return inner
