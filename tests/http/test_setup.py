@@ -20,16 +20,23 @@ from tests.support.servers import wait_until
 
 def test_public_names():
     assert idempotency.__all__ == [
+        "Assignment",
+        "Attempt",
         "Case",
         "Cases",
+        "Change",
         "ConflictError",
         "Done",
         "Event",
+        "Group",
         "IdempotencyMiddleware",
         "NotDone",
         "NotFoundError",
         "Operation",
         "Policy",
+        "Settlement",
+        "Status",
+        "Step",
         "StillUnknown",
         "StoreError",
         "open_store",
