@@ -5,7 +5,6 @@ person is due at the moment it was opened, and is passed once. A case that recov
 than the write that stores it, so it always lies ahead.
 """
 
-
 from msgspec.structs import replace
 
 from idempotency._core import transitions

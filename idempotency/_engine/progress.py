@@ -4,7 +4,7 @@ import asyncio
 import sys
 from contextvars import ContextVar
 
-from idempotency._core.transitions import Ending
+from idempotency._core.transitions import Decision, Ending
 from idempotency._engine.blame import left_the_app
 
 # The attempt and the name of the step whose function is running.
@@ -19,9 +19,10 @@ class Progress:
         # The steps that were in doubt, and that this attempt has found not to have happened.
         self.undone: set[str] = set()
         self.raised: dict[str, BaseException] = {}
-        # The step that the attempt could not get past, and how the attempt must end for that reason.
+        # The step that the attempt could not get past, how the attempt must end, and what its client is told.
         self.halted_at: str | None = None
         self.halt: Ending | None = None
+        self.halt_code: Decision = "outcome_unknown"
         # An ending that waits for the active steps.
         self.deferred: Ending | None = None
         self.changed = asyncio.Event()

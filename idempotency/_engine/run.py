@@ -14,6 +14,7 @@ from idempotency._core.errors import ConflictError, StoreError
 from idempotency._core.record import Outcome, Record
 from idempotency._core.transitions import Ending
 from idempotency._engine.backlog import Job
+from idempotency._engine.claim import Denied
 from idempotency._engine.keeper import Keeper
 from idempotency._engine.ownership import OwnedRecord
 from idempotency._engine.progress import Progress
@@ -119,6 +120,11 @@ class Run(Struct, eq=False):
     def halted_at(self) -> str | None:
         """The step that this attempt could not get past, if there is one."""
         return None if self._progress is None else self._progress.halted_at
+
+    def denial(self) -> Denied:
+        """The answer that takes the place of the handler's, once the attempt has stopped at a step."""
+        # A receipt that belongs to another request doesn't say how that request ended.
+        return Denied(self.progress.halt_code, replace(self.running, state="unknown"), step=self.halted_at)
 
     async def wait_for_steps(self, *, success: bool) -> None:
         """Call this when the handler has answered, before `reported`. `success` is whether that is a success."""

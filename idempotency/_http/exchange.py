@@ -219,7 +219,7 @@ class Exchange(Struct, eq=False):
                 assert run is not None and claim is not None
                 claim.store_seconds = (claim.store_seconds or 0) + capture.store_seconds
                 if run.has_steps and self._halted:
-                    self._refuse_for(Denied("outcome_unknown", run.running, step=run.halted_at))
+                    self._refuse_for(run.denial())
                 else:
                     kind: Kind = "unprotected" if run.unprotected else "ran"
                     self._report(kind, capture.outcome, capture.status, cause=capture.cause)

@@ -27,12 +27,12 @@ class ReceiptVisit(Visit):
     async def found_locked(self) -> NoReturn:
         """Another transaction is in the way, and may be an earlier call that will yet commit."""
         self._put_in_doubt("receipt locked")
-        self._refuse("in_flight", Ending("unknown", "receipt locked"), "another transaction has locked its receipt")
+        self._halt(Ending("unknown", "receipt locked"), "another transaction has locked its receipt", "in_flight")
 
     async def found_another_request(self, code: Literal["credential_mismatch", "payload_mismatch"]) -> NoReturn:
         """The attempt ends as a rejection, so that it leaves the key to the request that the receipt belongs to."""
         self._put(None)
-        self._refuse(code, Ending("rejected", code.replace("_", " ")), "its receipt belongs to another request")
+        self._halt(Ending("rejected", code.replace("_", " ")), "its receipt belongs to another request", code)
 
     def leave(self, error: BaseException | None) -> None:
         if self.stage is Stage.STARTING and isinstance(error, self._call.declines):
@@ -44,8 +44,3 @@ class ReceiptVisit(Visit):
     def _put_in_doubt(self, cause: str) -> None:
         now = self._run.record.now()
         self._put(steps.doubted(steps.started(self.earlier, self._call.name, "transaction", 0, now), cause, now))
-
-    def _refuse(
-        self, code: Literal["in_flight", "credential_mismatch", "payload_mismatch"], ending: Ending, reason: str
-    ) -> NoReturn:
-        self._halt(ending, reason)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from idempotency._core import schedule, steps
 from idempotency._core.errors import ConflictError, HaltedError, StoreError
 from idempotency._core.record import Step
-from idempotency._core.transitions import Ending
+from idempotency._core.transitions import Decision, Ending
 from idempotency._engine.blame import blame
 from idempotency._engine.run import Run
 from idempotency._engine.steps.call import StepCall
@@ -35,7 +35,7 @@ class Visit:
         self.outcome = "unknown"
 
     async def enter(self) -> Literal["call", "reuse", "check"]:
-        """Admit the visit, and say what it does next. For "call", the step's start has been stored."""
+        """Admit the visit, and say what it does next. For "call", `start` has been called."""
         run, call = self._run, self._call
         self._refuse_mistakes()
         run.progress.active.add(call.name)
@@ -178,10 +178,10 @@ class Visit:
                 run.running = replace(run.running, count=0)
             self._halt(Ending("failed", "nothing had begun"), "no step is known to have happened, so recovery stops")
 
-    def _halt(self, ending: Ending, reason: str) -> NoReturn:
+    def _halt(self, ending: Ending, reason: str, code: Decision = "outcome_unknown") -> NoReturn:
         progress = self._run.progress
         if progress.halt is None:
-            progress.halted_at, progress.halt = self._call.name, ending
+            progress.halted_at, progress.halt, progress.halt_code = self._call.name, ending, code
         raise HaltedError(f"Operation {self._run.name} stopped at step {self._call.name!r}: {reason}.")
 
     def _step(self) -> Step:

@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import event, select
 
-from tests.engine.steps.transactions.shop import Order, once, place, receipts
+from tests.engine.steps.transactions.shop import Order, on, once, place, receipts
 
 
 def failing_at(moment):
@@ -41,4 +41,18 @@ async def test_failed_commit_is_in_doubt_until_the_retry_looks(serve, shop, case
     assert shop.count() == orders
 
     assert (await post()).json() == [shop.sql(select(Order.id))[0].id]
+    assert shop.count() == 1
+
+
+@on("postgres", "sqlite")
+async def test_receipt_of_another_request_is_refused_and_keeps_its_key(serve, shop, lose_records):
+    post = serve(shop.handler())
+    await post(json={"amount": 5})
+    lose_records()
+
+    refused = await post(json={"amount": 6})
+    assert refused.status_code == 409
+    assert refused.json()["code"] == "payload_mismatch"
+    assert refused.json()["original_outcome"] == "unknown"
+    assert (await post(json={"amount": 5})).json() == [1]
     assert shop.count() == 1
