@@ -78,7 +78,7 @@ class Connection:
         """
         libpq, values = self._libpq, self._values
         if parameters:
-            oids, dumped = zip(*[_dump(*parameter) for parameter in parameters], strict=True)
+            oids, dumped = map(list, zip(*[_dump(*parameter) for parameter in parameters], strict=True))
             libpq.send_query_params(statement.encode(), dumped, oids, [pq.Format.BINARY] * len(oids), pq.Format.BINARY)
         else:
             libpq.send_query(statement.encode())
