@@ -10,7 +10,7 @@ from idempotency._cases.describing import describe, describe_entry
 from idempotency._cases.filters import Filter, endpoint, unquoted
 from idempotency._core import casework
 from idempotency._core.errors import ConflictError, NotFoundError, UnreadableError
-from idempotency._core.identity import operation_id
+from idempotency._core.identity import CALL, guard_space, operation_id
 from idempotency._engine.records import Seen, as_seen
 from idempotency._engine.reporter import logger
 from idempotency.stores._backend import Backend, Due, Entry
@@ -46,7 +46,10 @@ async def find(store: Backend, key: str | Case, caller: str | None, route: str |
         raise ConflictError(f"Several routes have that key. Give an id: {', '.join(c.id for c in theirs[:5])}.")
     if theirs:
         return await find(store, theirs[0], None)
-    hint = "Check the caller and the prefix, or give its id. A webhook's key needs its route: 'POST /path'."
+    hint = (
+        "Check the caller and the prefix, or give its id. A webhook's key needs its route: 'POST /path'. "
+        "A guarded call's needs the guard's name as its route."
+    )
     if same_key:
         hint = f"Caller {same_key[0].caller!r} has one." if same_key[0].caller else "There is one without a caller."
     raise NotFoundError(f"No operation {text!r}{f' for caller {caller!r}' if caller else ''}. {hint}")
@@ -131,8 +134,12 @@ def _matches_directly(store: Backend, wanted: Filter, found: Found) -> bool:
 def _possible_ids(store: Backend, text: str, caller: str | None, route: str | None) -> list[str]:
     # The id goes first, so that no client can put its own operation in the way by using an id as its key.
     ids = [text.strip().lower()] if re.fullmatch(r"\s*[0-9a-fA-F]{32}\s*", text) else []
+    route = endpoint(route or "")
+    name = route.removeprefix(f"{CALL} ")
+    # A route with no method and no path is a guard's name, and a request with the same key is not what was asked for.
+    is_guard = name and " " not in name and not name.startswith("/")
     for spelling in dict.fromkeys((text, unquoted(text))):
-        for key_space in dict.fromkeys((endpoint(route or ""), "")):
+        for key_space in [guard_space(name)] if is_guard else dict.fromkeys((route, "")):
             ids.append(operation_id(store.prefix, caller, key_space, spelling))
     return ids
 

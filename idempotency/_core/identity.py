@@ -3,6 +3,9 @@
 from hashlib import sha256
 from uuid import UUID
 
+# What a guarded call's record has in the place of an HTTP method. Its path is the guard's name.
+CALL = "CALL"
+
 # Copying a context costs less than having OpenSSL look the algorithm up again.
 _new_sha256 = sha256().copy
 
@@ -18,6 +21,11 @@ def operation_id(prefix: str, caller: str | None, endpoint: str, key: str) -> st
     caller = caller or ""
     text = f"{len(prefix)}:{prefix}{len(caller)}:{caller}{len(endpoint)}:{endpoint}{key}"
     return digest(text.encode("utf-8", "surrogatepass")).hex()
+
+
+def guard_space(name: str) -> str:
+    """The `endpoint` of a guarded call. It has no space in it, so no request can have the same."""
+    return f"guard:{name}"
 
 
 def derived_key(operation: str, name: str) -> str:

@@ -22,6 +22,11 @@ def encode(value: object) -> bytes:
         raise UnusableResultError(f"it can't be written as JSON ({reason})") from None
 
 
+def encode_in_order(value: object) -> bytes:
+    """JSON that is the same in every process, whatever the order of the value's sets and dicts."""
+    return _encoder.encode(msgspec.to_builtins(value, str_keys=True, order="deterministic", enc_hook=_dumped))
+
+
 def decoder_for(function: Callable[..., Any], returns: object = None) -> Callable[[bytes], Any]:
     """What turns the function's stored result into `returns`, or else into its return annotation.
 

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from idempotency._core import steps
 from idempotency._core.errors import ConflictError
+from idempotency._core.identity import CALL
 from idempotency._core.record import Record, Settlement, Step, StoredResponse
 from idempotency._core.transitions import CASES, HISTORY, REDELIVERABLE, is_in_doubt, left_open, with_attempt
 
@@ -75,6 +76,8 @@ def tombstone(verdict: Settlement) -> Record:
 def issue_ticket(record: Record, ticket: bytes) -> Record | None:
     if record.state in ("done", "declined"):
         return None
+    if record.method == CALL:
+        raise ConflictError("It is a guarded call, so only its broker can deliver it. Publish the message again.")
     if record.state == "unknown" or (record.state in CASES and record.doubt):
         raise ConflictError("It may have taken effect. Check the target system, and release it before you redeliver.")
     if record.state not in REDELIVERABLE:

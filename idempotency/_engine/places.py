@@ -9,6 +9,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from idempotency._engine.crossing import Crossing
+
 T = TypeVar("T")
 
 
@@ -53,6 +55,11 @@ class InThread(Place):
         except StopIteration as stop:
             result: T = stop.value
             return result
+        except RuntimeError as error:
+            # Python wraps a StopIteration that leaves a coroutine, but the app's function is not in one of its own.
+            if isinstance(error.__cause__, StopIteration) and error.args == ("coroutine raised StopIteration",):
+                raise error.__cause__ from None
+            raise
         raise AssertionError("Work for a thread must await nothing but its Place.")
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -60,7 +67,7 @@ class InThread(Place):
         return await self.on_loop(_awaited(answer)) if inspect.isawaitable(answer) else answer
 
     async def on_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return Crossing(self._loop, work).result()
 
 
 async def _awaited(answer: Awaitable[T]) -> T:

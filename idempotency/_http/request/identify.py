@@ -67,7 +67,7 @@ async def identify(
     if not body.loaded:
         await body.load()
     if ticket is None and policy.key is not None:
-        key = _checked_key(await _ask(policy.key, "key", scope, body))
+        key = checked_key(await _ask(policy.key, "key", scope, body))
 
     if policy.fingerprint is None:
         content_type = headers.found.get(b"content-type", b"")
@@ -140,7 +140,7 @@ async def _ask(hook: Callable[[Request], Any], name: str, scope: Scope, body: Bo
         raise Refusal("key_invalid", f"The request's {name} could not be read from it. Check its format.") from None
 
 
-def _checked_key(key: object) -> str:
+def checked_key(key: object) -> str:
     if key is None:
         raise Refusal("key_missing", "The request lacks the id by which this route recognises repeats. Include it.")
     if type(key) is int or isinstance(key, UUID):

@@ -1,0 +1,235 @@
+"""One call of a guarded function, written once for sync and async functions.
+
+`Call.make` runs where the function runs. It crosses to the engine's event loop once before the function and once
+after it, and whatever touches the run happens there.
+"""
+
+import contextlib
+import inspect
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any
+
+from idempotency._core import results
+from idempotency._core.errors import StoreError, UnreadableError
+from idempotency._core.events import Kind
+from idempotency._core.identity import CALL
+from idempotency._core.record import StoredResponse
+from idempotency._core.results import UnusableResultError
+from idempotency._core.transitions import Ending
+from idempotency._engine import responses
+from idempotency._engine.blame import blame
+from idempotency._engine.claim import Claim, Denied, Replayed
+from idempotency._engine.engine import Engine
+from idempotency._engine.operation import Operation, serving
+from idempotency._engine.places import Place
+from idempotency._engine.run import Run
+from idempotency._engine.steps.call import Errors
+from idempotency._guard.claims import Claims
+from idempotency._guard.refused import Refused, refusal, refusal_for, unfinished
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Guarded:
+    """A function with its guard's options. `decoder` gives what turns a stored result into the function's type."""
+
+    function: Callable[..., Any]
+    is_async: bool
+    engine: Engine
+    claims: Claims
+    harmless: Errors
+    decoder: Callable[[], Callable[[bytes], Any]]
+
+
+class Call:
+    __slots__ = ("_claim", "_ending", "_guarded", "_left", "_place", "_run")
+
+    def __init__(self, guarded: Guarded, place: Place) -> None:
+        self._guarded = guarded
+        self._place = place
+        self._claim: Claim | None = None
+        self._run: Run | None = None
+        # How the attempt ends if the caller is interrupted now. None until the function is about to be called.
+        self._ending: Ending | None = None
+        self._left = False
+
+    @property
+    def operation(self) -> Operation | None:
+        return None if self._run is None else Operation(self._run)
+
+    async def make(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        guarded, place = self._guarded, self._place
+        decode = guarded.decoder()
+        try:
+            claim = self._claim = await guarded.claims.of(place, args, kwargs)
+        except Refused as refused:
+            if guarded.engine.reporter.hooks:
+                await place.on_loop(self._turn_down(refused))
+            raise
+        try:
+            answer = await place.on_loop(self._begin(claim))
+            if not isinstance(answer, Run):
+                return self._repeated(answer, decode)
+            return await self._attempt(answer, decode, args, kwargs)
+        except BaseException:
+            place.soon(self._leave)
+            raise
+
+    # Where the function runs.
+
+    async def _attempt(
+        self, run: Run, decode: Callable[[bytes], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        guarded = self._guarded
+        self._ending = Ending("unknown", "interrupted")
+        token = serving.set(self)
+        try:
+            value = guarded.function(*args, **kwargs)
+            if guarded.is_async:
+                value = await value
+            _refuse_unstarted_work(value)
+        except BaseException as error:
+            cause, where = blame(error)
+            self._ending = Ending("failed" if isinstance(error, guarded.harmless) else "unknown", cause, where=where)
+            # After a cancellation every await would be cancelled again, so `_leave` ends the attempt.
+            if isinstance(error, Exception) and (refused := await self._place.on_loop(self._end(run, self._ending))):
+                raise refused from error
+            raise
+        finally:
+            serving.reset(token)
+
+        value, result = self._as_stored(value, decode)
+        self._ending = Ending("done", "returned", responses.of_result(result))
+        if refused := await self._place.on_loop(self._end(run, self._ending)):
+            raise refused
+        return value
+
+    def _as_stored(self, value: object, decode: Callable[[bytes], Any]) -> tuple[Any, bytes | None]:
+        """What the first caller gets, and what is stored. The work is done, so nothing here may raise."""
+        try:
+            result = results.encode(value)
+            value = decode(result)
+        except UnusableResultError as error:
+            self._complain("was not stored", error)
+            return value, None
+        if len(result) > self._guarded.claims.policy.max_response_bytes:
+            self._complain("was not stored", "it is over the policy's max_response_bytes")
+            return value, None
+        return value, result
+
+    def _repeated(self, response: StoredResponse | None, decode: Callable[[bytes], Any]) -> Any:
+        if response is None or response.body is None:
+            return None
+        try:
+            return decode(zlib.decompress(response.body) if response.deflated else response.body)
+        except UnusableResultError as error:
+            self._complain("can't be used", error)
+            return None
+
+    def _complain(self, what: str, reason: object) -> None:
+        assert self._claim is not None
+        message = "Operation %s of guard %r is done, but its result %s: %s. A repeat returns None."
+        self._guarded.engine.reporter.error(message, self._claim.name, self._guarded.claims.name, what, str(reason))
+
+    # On the engine's event loop.
+
+    async def _begin(self, claim: Claim) -> Run | StoredResponse | None:
+        """The attempt, or else the response of an operation that is done, if it has one."""
+        engine = self._guarded.engine
+        try:
+            answer = await engine.begin(claim)
+        except StoreError as error:
+            engine.reporter.store_error(claim.name, error)
+            raise await self._turn_down(refusal("store_unavailable", claim.name)) from error
+        except UnreadableError as error:
+            engine.reporter.error("The record of operation %s can't be read: %s.", claim.name, error)
+            raise await self._turn_down(refusal("record_unreadable", claim.name)) from None
+        if isinstance(answer, Run):
+            self._run = answer
+            if self._left:  # The engine missed the cancellation.
+                self._leave()
+            return answer
+        if isinstance(answer, Denied) and answer.code != "response_unavailable":
+            raise await self._turn_down(refusal_for(answer, claim.name))
+        self._report("replayed", answer.record.state)
+        return answer.record.response if isinstance(answer, Replayed) else None
+
+    async def _end(self, run: Run, ending: Ending) -> Refused | None:
+        """Store the ending. The answer is the refusal that must take the place of the function's own, if any."""
+        returned = ending.response is not None
+        if run.has_steps:
+            await run.wait_for_steps(success=returned)
+        if ending.response is not None and len(ending.response.body or b"") >= responses.LARGE:
+            run.sealed = True
+            ending = Ending("done", ending.cause, await responses.compressed(ending.response))
+
+        outcome, refused = run.reported(ending), None
+        if run.halted_at is not None:
+            refused = refusal_for(Denied("outcome_unknown", run.running, step=run.halted_at), run.name)
+        elif returned and outcome != "done":
+            refused = unfinished(run.name, will_resume=run.would_resume(ending))
+
+        run.end(ending)
+        began = perf_counter()
+        with contextlib.suppress(StoreError):  # The run keeps trying, and until then its record prevents a second run.
+            await run.save()
+        assert self._claim is not None
+        self._claim.store_seconds = (self._claim.store_seconds or 0) + perf_counter() - began
+        if refused is not None and run.halted_at is not None:
+            return await self._turn_down(refused)
+        self._report("ran", outcome, cause=None if returned else ending.cause)
+        return refused
+
+    def _leave(self) -> None:
+        """The caller has gone with an exception. An attempt that nobody ended would hold its lease for ever."""
+        self._left = True
+        run, ending = self._run, self._ending
+        if run is None or run.result is not None:
+            return
+        if ending is None:
+            return run.withdraw()
+        self._report("ran", run.reported(ending), cause=ending.cause)
+        run.end(ending)
+        run.save_later()
+
+    async def _turn_down(self, refused: Refused) -> Refused:
+        self._report("refused", refused.outcome, code=refused.code, operation=refused.operation)
+        return refused
+
+    def _report(
+        self,
+        kind: Kind,
+        outcome: str,
+        *,
+        code: str | None = None,
+        cause: str | None = None,
+        operation: str | None = None,
+    ) -> None:
+        reporter, claim = self._guarded.engine.reporter, self._claim
+        if reporter.hooks:
+            reporter.emit(
+                kind,
+                outcome=outcome,
+                code=code,
+                cause=cause,
+                route=self._guarded.claims.name,
+                method=CALL,
+                operation=claim.name if claim else operation,
+                key=claim and claim.record.key,
+                caller=claim and claim.record.caller,
+                store_seconds=claim and claim.store_seconds,
+            )
+
+
+def _refuse_unstarted_work(value: object) -> None:
+    """Another decorator can hide what kind of function it wraps. Such a call must not be recorded as done."""
+    if isinstance(value, CoroutineType | GeneratorType | AsyncGeneratorType):
+        if inspect.iscoroutine(value):
+            value.close()
+        raise TypeError(
+            f"The guarded function returned a {type(value).__name__}, whose work would happen outside the guard. "
+            "Put @guard directly above a `def` or an `async def` that returns its result."
+        )

@@ -1,0 +1,143 @@
+"""`guard`: its options, checked when a function is decorated, and the wrappers for sync and async functions."""
+
+import asyncio
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from idempotency._core import results
+from idempotency._core.policy import Policy
+from idempotency._engine.engine import Engine
+from idempotency._engine.places import InThread, Place
+from idempotency._engine.reporter import Hook, Reporter, hooks_from
+from idempotency._engine.steps.call import Errors, exception_classes
+from idempotency._guard import background
+from idempotency._guard.call import Call, Guarded
+from idempotency._guard.claims import Claims
+from idempotency.stores._backend import Backend
+from idempotency.stores._open import backend_of
+from idempotency.stores._store import Store
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_NAME = re.compile(r"\w[\w.:/-]{0,99}", re.ASCII)
+_ONLY_FOR_HTTP = {
+    "key": "Give `key` to guard itself.",
+    "fingerprint": "Give `payload` to guard itself.",
+    "outcomes": "Name the exceptions that prove that nothing happened in `harmless`.",
+    "on_late_error": "Leave it out.",
+    "replay_cookies": "Leave it out.",
+    "in_flight_status": "Leave it out.",
+}
+
+_stores: WeakValueDictionary[str, Backend] = WeakValueDictionary()
+_engines: WeakValueDictionary[tuple[int, ...], Engine] = WeakValueDictionary()
+
+
+def guard(
+    store: str | Store,
+    *,
+    name: str,
+    key: Callable[..., object],
+    policy: Policy = Policy(),
+    caller: Callable[..., object] | None = None,
+    payload: Callable[..., object] | None = None,
+    harmless: Errors = (),
+    returns: Any = None,
+    on_event: Hook | Iterable[Hook] | None = None,
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Run a function or a method, sync or async, at most once for each key. A repeat returns the stored result.
+
+    The function's exceptions propagate unchanged, and every refusal is a `Refused`. Where an operation is done but
+    has no stored result, a repeat returns None. `operation()` and steps work inside the function.
+
+    Args:
+        store: Where records are kept: a URL such as `redis://localhost:6379/0`, or a store from `open_store`.
+        name: The key space, and the route that cases show. It is stored, so under a new name every key runs again.
+        key: A function of the call's arguments that returns the message's id: text, bytes, an int or a UUID.
+        policy: The rules, as for a route. Fields that only make sense for HTTP are refused.
+        caller: A function of the call's arguments that says whose key it is. Each caller then has its own keys.
+        payload: A function of the call's arguments that returns what must not change under one key, as bytes or as
+            anything that fits into JSON. By default only the key is compared. `keep_request` keeps it with a case.
+        harmless: Exceptions which prove that the call did nothing outside its steps, so that it may run again.
+        returns: The type that the result is decoded to. The default is the function's return annotation.
+        on_event: A function, or a list of functions, sync or async, that gets each `Event`.
+    """
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ValueError(f"name must be 1 to 100 letters, digits or any of '_.:/-', such as 'payout', not {name!r}")
+    for option, given in (("key", key), ("caller", caller), ("payload", payload)):
+        if not callable(given) and (given is not None or option == "key"):
+            raise TypeError(f"{option} must be a function of the call's arguments, not {given!r}")
+    _check_policy(policy, has_payload=payload is not None)
+    harmless = exception_classes("harmless", harmless)
+    engine = _engine_for(store, hooks_from(on_event))
+    claims = Claims(prefix=engine.store.prefix, name=name, policy=policy, key=key, caller=caller, payload=payload)
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        _check_function(function)
+        guarded = Guarded(
+            function=function,
+            is_async=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
+            engine=engine,
+            claims=claims,
+            harmless=harmless,
+            decoder=_decoder(function, returns),
+        )
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            return await Call(guarded, Place(asyncio.get_running_loop())).make(args, kwargs)
+
+        def call_sync(*args: Any, **kwargs: Any) -> Any:
+            place = InThread(background.loop_for(engine))
+            return place.drive(Call(guarded, place).make(args, kwargs))
+
+        return cast("Callable[P, T]", functools.wraps(function)(call_async if guarded.is_async else call_sync))
+
+    return decorate
+
+
+def _check_policy(policy: Policy, *, has_payload: bool) -> None:
+    if not isinstance(policy, Policy):
+        raise TypeError(f"policy must be a Policy, not {policy!r}")
+    usual = Policy()
+    for field, remedy in _ONLY_FOR_HTTP.items():
+        if getattr(policy, field) != getattr(usual, field):
+            raise ValueError(f"Policy({field}=...) only makes sense for HTTP. {remedy}")
+    if policy.keep_request and not has_payload:
+        raise ValueError("keep_request keeps what `payload` returns. Give guard a `payload` function.")
+
+
+def _check_function(function: object) -> None:
+    if isinstance(function, staticmethod | classmethod):
+        raise TypeError(f"Put @{type(function).__name__} above @guard, not below it.")
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(f"guard decorates a function or a method, not {function!r}")
+    for each in (function, inspect.unwrap(function), type(function).__call__):
+        if inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each):
+            raise TypeError("guard can't protect a generator, whose work happens after the call. Return a list.")
+
+
+def _decoder(function: Callable[..., Any], returns: object) -> Callable[[], Callable[[bytes], Any]]:
+    decoder = functools.cache(lambda: results.decoder_for(function, returns))
+    try:
+        decoder()
+    except TypeError as error:
+        # An annotation may name a class that is defined further down. The first call then resolves it, before it claims.
+        if not isinstance(error.__context__, NameError):
+            raise
+    return decoder
+
+
+def _engine_for(store: str | Store, hooks: list[Hook]) -> Engine:
+    """Guards with one URL share connections. With the same hooks they also share their background work."""
+    backend = _stores.get(store) if isinstance(store, str) else None
+    if backend is None:
+        backend = backend_of(store)
+        if isinstance(store, str) and not backend.process_local:  # Each `memory://` is a new, empty store.
+            _stores[store] = backend
+    # An engine keeps these objects alive, so their ids are not used again while it is listed.
+    return _engines.setdefault((id(backend), *map(id, hooks)), Engine(backend, Reporter(hooks)))
