@@ -7,6 +7,8 @@ from idempotency._core.events import Event
 from idempotency._core.policy import Policy
 from idempotency._core.verdicts import Done, NotDone, StillUnknown
 from idempotency._engine.operation import Operation
+from idempotency._guard.decorator import guard
+from idempotency._guard.refused import Refused
 from idempotency._http.middleware import IdempotencyMiddleware, operation
 from idempotency._http.recovery.errand import recovering
 from idempotency.stores._open import open_store
@@ -26,11 +28,13 @@ __all__ = [
     "NotFoundError",
     "Operation",
     "Policy",
+    "Refused",
     "Settlement",
     "Status",
     "Step",
     "StillUnknown",
     "StoreError",
+    "guard",
     "open_store",
     "operation",
     "recovering",

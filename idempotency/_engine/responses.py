@@ -46,8 +46,8 @@ async def compressed(response: StoredResponse) -> StoredResponse:
     return StoredResponse(response.status, response.headers, await in_thread(zlib.compress, body, 1), True)
 
 
-def of_result(result: bytes) -> StoredResponse:
-    """A function's result, as JSON, in the form in which a record holds a response."""
+def of_result(result: bytes | None) -> StoredResponse:
+    """A function's result, as JSON, in the form in which a record holds a response. None is one that is not stored."""
     return StoredResponse(200, [(b"content-type", b"application/json")], result)
 
 

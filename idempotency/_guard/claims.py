@@ -37,6 +37,8 @@ class Claims:
         option, caller, payload = "key", None, None
         try:
             key = checked_key(_text(await place.call(lambda: self.key(*args, **kwargs))))
+            if key.isspace():  # All messages with a blank id would count as one.
+                raise Refusal("key_missing")
             if (find_caller := self.caller) is not None:
                 option = "caller"
                 caller = caller_name(_text(await place.call(lambda: find_caller(*args, **kwargs))))
@@ -51,8 +53,6 @@ class Claims:
             # Only the type is named, because the text may quote the message.
             detail = f"The call's {option} could not be read ({type(error).__name__}). Set the message aside."
             raise refusal("caller_missing" if option == "caller" else "key_invalid", None, detail) from error
-        if key.isspace():
-            raise refusal("key_missing")
 
         name, kept = operation_id(self.prefix, caller, guard_space(self.name), key), None
         if payload is not None and len(payload) > self.policy.max_request_bytes:

@@ -126,7 +126,7 @@ def _decoder(function: Callable[..., Any], returns: object) -> Callable[[], Call
     try:
         decoder()
     except TypeError as error:
-        # An annotation may name a class that is defined further down. The first call then resolves it, before it claims.
+        # An annotation may name a class that is defined later. The first call resolves it, before it claims.
         if not isinstance(error.__context__, NameError):
             raise
     return decoder
