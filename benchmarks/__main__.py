@@ -12,12 +12,12 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import commits, growth, in_process, over_http, postgres
+from benchmarks import commits, growth, guards, in_process, over_http, postgres
 from benchmarks.contenders import MODES, PEERS, SIZES
 from tests.support.servers import RedisServer
 from tests.support.topologies import Cluster
 
-PARTS = ("cpu", "http", "memory", "growth", "postgres")
+PARTS = ("cpu", "http", "memory", "growth", "postgres", "guard")
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
@@ -29,7 +29,7 @@ parser.add_argument(
 )
 parser.add_argument("--mode", action="append", choices=MODES, help="only this kind of request; may be repeated")
 parser.add_argument("--rounds", type=int, default=7)
-parser.add_argument("--small", action="store_true", help="only 200-byte bodies on one Redis, and a brief postgres part")
+parser.add_argument("--small", action="store_true", help="only 200-byte bodies on one Redis, and the other parts brief")
 parser.add_argument("--asyncio", action="store_true", help="measure CPU on asyncio's own loop, not uvloop")
 parser.add_argument("--chart", type=Path, help="where to draw the headline figures; needs cpu and http")
 options = parser.parse_args()
@@ -70,6 +70,8 @@ with contextlib.ExitStack() as stack:
         run(growth.large_bodies(redis, options.rounds))
     if "postgres" in parts:
         postgres.measure(run, options.rounds, directory(), small=options.small)
+    if "guard" in parts:
+        guards.measure(run, options.rounds, redis.url, small=options.small)
     if options.chart:
         from benchmarks.chart import draw
 
