@@ -24,6 +24,7 @@ services:
     <<: *demo
     environment:
       IDEMPOTENCY_STORE: redis://redis:6379/0
+      DEMO_RECOVER_EVERY: 1 # Each worker looks for abandoned checkouts this often, in seconds.
     ports:
       - 127.0.0.1:${DEMO_PORT:-8000}:8000
     volumes:
@@ -84,6 +85,7 @@ services:
     profiles: [postgres]
     environment:
       IDEMPOTENCY_STORE: postgresql://demo:demo@postgres:5432/demo
+      DEMO_RECOVER_EVERY: 1
     ports:
       - 127.0.0.1:${DEMO_POSTGRES_PORT:-8001}:8000
     volumes:

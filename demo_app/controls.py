@@ -31,6 +31,12 @@ async def list_charges(key: KeyFilter = None) -> provider.Row:
     return await provider.ledger("charges", key)
 
 
+@router.get("/mails")
+async def list_mails(key: KeyFilter = None) -> provider.Row:
+    """Every mail that a checkout sent."""
+    return await provider.ledger("mails", key)
+
+
 @router.get("/submissions")
 async def list_submissions(key: KeyFilter = None) -> provider.Row:
     """Every article that reached the provider, duplicates too."""

@@ -1,7 +1,7 @@
 from fastapi import FastAPI
 from fastapi.responses import RedirectResponse
 
-from demo_app import articles, controls, payments, settings
+from demo_app import articles, checkout, controls, payments, settings
 from idempotency import IdempotencyMiddleware, Policy, open_store
 from idempotency.prometheus import Metrics
 
@@ -10,13 +10,17 @@ app = FastAPI(
     description="Open **POST /payments**, fill in any `Idempotency-Key`, and execute it twice. The second answer is a "
     "replay, and **GET /provider/charges** shows one charge. `X-Simulate` makes the provider misbehave.",
     swagger_ui_parameters={"tryItOutEnabled": True},
+    lifespan=checkout.lifespan,
 )
 store = open_store(settings.STORE, prefix=settings.PREFIX)
 metrics = Metrics(store)
 policy = Policy(lease=settings.LEASE, max_attempts=3)
-app.add_middleware(IdempotencyMiddleware, store=store, policy=policy, on_event=metrics)
+app.add_middleware(
+    IdempotencyMiddleware, store=store, policy=policy, on_event=metrics, recover_every=settings.RECOVER_EVERY
+)
 app.add_route("/metrics", metrics.endpoint, include_in_schema=False)
 app.include_router(payments.router)
+app.include_router(checkout.router)
 app.include_router(articles.router)
 controls.install(app)
 

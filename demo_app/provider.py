@@ -1,7 +1,8 @@
-"""The outside world: a provider that charges cards and publishes articles.
+"""The outside world: a provider that charges cards, sends mails and publishes articles.
 
-It knows nothing of idempotency. Each call that it carries out adds a row to a ledger that all workers share, so a
-handler that ran twice shows as two rows. It is told the client's key only so that rows can be counted by it.
+Each call that it carries out adds a row to a ledger that all workers share, so a handler that ran twice shows as two
+rows. The one repeat that it recognises is a charge under the same reference. It is told the client's key only so that
+rows can be counted by it.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ CARD_LIMIT = 500_000
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS charges (id, reference, tenant, key, amount, currency);
 CREATE TABLE IF NOT EXISTS submissions (id, tenant, key, title, body, duplicate);
+CREATE TABLE IF NOT EXISTS mails (id, reference, tenant, key);
 CREATE TABLE IF NOT EXISTS cancelled (reference PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS outages (currency PRIMARY KEY);
 """
@@ -51,6 +53,8 @@ class NoAnswer(Exception):
 
 async def charge(reference: str, tenant: str, key: str | None, amount: int, currency: str, fault: Fault) -> Row:
     def work(db: sqlite3.Connection) -> Row:
+        if earlier := _charge_under(db, reference):
+            return earlier
         if db.execute("SELECT 1 FROM outages WHERE currency = ?", (currency,)).fetchone():
             raise Unavailable(f"The provider can't take {currency} at the moment.")
         if db.execute("SELECT 1 FROM cancelled WHERE reference = ?", (reference,)).fetchone():
@@ -67,12 +71,24 @@ async def find_or_cancel(reference: str) -> Row | None:
     """The charge with this reference. If there is none, there never will be: a late one is refused."""
 
     def work(db: sqlite3.Connection) -> Row | None:
-        if found := db.execute("SELECT * FROM charges WHERE reference = ?", (reference,)).fetchone():
-            return dict(found)
+        if found := _charge_under(db, reference):
+            return found
         db.execute("INSERT OR IGNORE INTO cancelled VALUES (?)", (reference,))
         return None
 
     return await _call(work)
+
+
+async def send_mail(reference: str, tenant: str, key: str) -> str:
+    """Send a mail, even if one has this reference already, and return its id."""
+    row = (f"mail_{secrets.token_hex(6)}", reference, tenant, key)
+    await _call(lambda db: db.execute("INSERT INTO mails VALUES (?, ?, ?, ?)", row).rowcount)
+    return row[0]
+
+
+async def find_mail(reference: str) -> str | None:
+    found = await _call(lambda db: db.execute("SELECT id FROM mails WHERE reference = ?", (reference,)).fetchone())
+    return None if found is None else str(found["id"])
 
 
 async def publish(tenant: str, key: str, title: str, body: str, fault: Fault) -> Row:
@@ -92,7 +108,7 @@ async def set_outage(currency: str, down: bool) -> None:
     await _call(lambda db: db.execute(statement, (currency,)).rowcount)
 
 
-async def ledger(table: Literal["charges", "submissions"], key: str | None) -> Row:
+async def ledger(table: Literal["charges", "mails", "submissions"], key: str | None) -> Row:
     """How many rows there are, and the newest hundred."""
 
     def work(db: sqlite3.Connection) -> Row:
@@ -102,6 +118,11 @@ async def ledger(table: Literal["charges", "submissions"], key: str | None) -> R
         return {"count": count, table: [dict(row) for row in rows]}
 
     return await _call(work)
+
+
+def _charge_under(db: sqlite3.Connection, reference: str) -> Row | None:
+    found = db.execute("SELECT * FROM charges WHERE reference = ?", (reference,)).fetchone()
+    return None if found is None else dict(found)
 
 
 async def _call(work: Callable[[sqlite3.Connection], T], fault: Fault = Fault.NONE) -> T:

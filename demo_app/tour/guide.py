@@ -53,14 +53,14 @@ class Guide:
                 raise click.ClickException(f"Gave up waiting for {what}. The API's log is {LOG}.")
             stopping.pause()
 
-    def payment(self, key: str, amount: int = 1200, currency: str = "EUR", **headers: str) -> httpx.Request:
-        """Print a request. `api_key="x"` is the header X-Api-Key."""
-        headers = {f"X-{name.replace('_', '-').title()}": value for name, value in headers.items()}
+    def payment(self, key: str, amount: int = 1200, path: str = "/payments", **headers: str) -> httpx.Request:
+        """Print a request. `simulate="x"` is the header X-Simulate."""
+        headers = {f"X-{name.title()}": value for name, value in headers.items()}
         headers = {"Idempotency-Key": key, **headers}
-        body = {"amount": amount, "currency": currency}
-        request = self.api.build_request("POST", "/payments", json=body, headers=headers)
+        body = {"amount": amount}
+        request = self.api.build_request("POST", path, json=body, headers=headers)
         shown = "  ".join(f"{name}: {value}" for name, value in headers.items())
-        self.say(f"> POST /payments  {request.content.decode()}  {shown}", fg="cyan")
+        self.say(f"> POST {path}  {request.content.decode()}  {shown}", fg="cyan")
         return request
 
     def answer(self, response: httpx.Response, status: int, kind: str) -> Any:

@@ -24,13 +24,6 @@ def retry(guide: Guide) -> None:
     guide.send(guide.payment(key, amount=9900), 409, "payload_mismatch")
     guide.ledger(key, 1)
 
-    guide.step("A key belongs to a tenant")
-    guide.say("The tenant's new API key gets the replay. Another tenant gets a payment of its own.")
-    guide.expect("The replay", guide.send(guide.payment(key, api_key="acme-2"), 201, "replay"), first)
-    guide.send(guide.payment(key, api_key="globex-1"), 201, "done")
-    guide.expect("The tenants", sorted(charge["tenant"] for charge in guide.rows("charges", key)), ["acme", "globex"])
-    guide.say("Ledger: 1 charge for each tenant", fg="green")
-
 
 def in_flight(guide: Guide) -> None:
     key = guide.unique("slow")
@@ -43,42 +36,34 @@ def in_flight(guide: Guide) -> None:
     guide.ledger(key, 1)
 
 
-def crash(guide: Guide) -> None:
-    key = guide.unique("crash")
-    guide.step("A worker is killed after it has charged the card")
+def checkout(guide: Guide) -> None:
+    key = guide.unique("cart")
+    guide.step("A worker is killed halfway through a checkout, and nobody retries")
     try:
-        status = guide.api.send(guide.payment(key, simulate="crash")).status_code
+        status = guide.api.send(guide.payment(key, path="/checkout", simulate="crash")).status_code
     except (httpx.RemoteProtocolError, httpx.ReadError):
         status = None
     guide.expect("The answer of a killed worker", status, None)
-    guide.say(f"< no answer\nIts lease lapses in {settings.LEASE:g} s. Then the operation is a case, and is held.")
-    guide.wait_until("the lease to lapse", lambda: asyncio.run(_state(key)) == "unknown")
-    guide.expect("The case is listed", key in guide.command("cases", "--route", "/payments"), True)
-    guide.send(guide.payment(key), 500, "outcome_unknown")
+    guide.say("< no answer\nIt had placed the order and charged the card, and had not yet mailed the receipt.")
+    guide.say(f"Its lease lapses in {settings.LEASE:g} s. Then another worker takes the checkout up.")
+    guide.wait_until("the checkout to finish by itself", lambda: asyncio.run(_state(key)) == "done")
+    orders = guide.api.get("/orders", params={"key": key}).raise_for_status().json()
+    charges, mails = guide.rows("charges", key), guide.rows("mails", key)
+    guide.expect("Orders, charges and mails", (len(orders), len(charges), len(mails)), (1, 1, 1))
+    guide.say(f"Ledger: 1 order, 1 charge and 1 mail for {key}", fg="green")
+    guide.say("If the customer does come back, the answer is waiting.")
+    answer = guide.send(guide.payment(key, path="/checkout"), 201, "replay")
+    guide.expect("The checkout", answer, {"order": orders[0], "charge": charges[0]["id"], "mail": mails[0]["id"]})
 
-    guide.step("The operator asks the provider, and the client gets its answer")
+
+def held(guide: Guide) -> None:
+    key = guide.unique("timeout")
+    guide.step("A payment has no steps, so after a timeout it is held until an operator asks the provider")
+    guide.send(guide.payment(key, simulate="timeout"), 504, "unknown")
+    guide.send(guide.payment(key), 500, "outcome_unknown")
+    guide.expect("The case is listed", key in guide.command("cases", "--route", "/payments"), True)
     guide.command("reconcile", "demo_app.payments:ask_provider", "--route", "/payments")
     payment = guide.send(guide.payment(key), 201, "replay")
-    guide.expect("The payment's id", payment["id"], guide.ledger(key, 1)[0]["id"])
-
-
-def poison(guide: Guide) -> None:
-    key = guide.unique("poison")
-    guide.step("A request that keeps failing is parked, and redelivered later")
-    guide.say("> PUT /provider/outages/CHF", fg="cyan")
-    guide.api.put("/provider/outages/CHF").raise_for_status()
-    try:
-        request = guide.payment(key, currency="CHF")
-        guide.say("The client sends it four times.")
-        for _ in range(3):
-            guide.send(request, 503, "failed")
-        guide.send(request, 409, "parked")
-        guide.ledger(key, 0)
-    finally:
-        guide.api.delete("/provider/outages/CHF").raise_for_status()
-    guide.say("> DELETE /provider/outages/CHF", fg="cyan")
-    guide.command("redeliver", key, "--caller", "acme", "--to", guide.url, "--header", "X-Api-Key: acme-1")
-    payment = guide.send(guide.payment(key, currency="CHF"), 201, "replay")
     guide.expect("The payment's id", payment["id"], guide.ledger(key, 1)[0]["id"])
 
 
@@ -104,24 +89,9 @@ def queue(guide: Guide) -> None:
     guide.say("Ledger: no article reached the provider twice under one key", fg="green")
 
 
-def metrics(guide: Guide) -> None:
-    guide.step("Metrics count the replays, and the cases that those articles left open")
-    guide.say("> GET /metrics", fg="cyan")
-    lines = guide.api.get("/metrics").raise_for_status().text.splitlines()
-
-    def total(name: str, label: str) -> float:
-        matching = [line for line in lines if line.startswith(name + "{") and label in line]
-        guide.say("\n".join(matching))
-        return sum(float(line.rpartition(" ")[2]) for line in matching)
-
-    guide.expect("Replays, over all workers", total("idempotency_requests_total", '"replayed"') >= 4, True)
-    for state in ("unknown", "parked"):
-        guide.expect(f"An open case that is {state}", total("idempotency_open_cases", f'"{state}"') >= 1, True)
-
-
 async def _state(key: str) -> str:
     async with Cases(open_store(settings.STORE, prefix=settings.PREFIX)) as cases:
         return (await cases.get(key, caller="acme")).state
 
 
-STEPS = (retry, in_flight, crash, poison, queue, metrics)
+STEPS = (retry, in_flight, checkout, held, queue)

@@ -1,3 +1,4 @@
+import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,6 +82,50 @@ def test_bad_request_charges_nothing_and_leaves_the_key_free(demo, api, key, hea
     assert pay(api, key, currency=" usd ").json()["currency"] == "USD"
 
 
+def test_a_key_belongs_to_a_tenant(demo, api, key):
+    first = pay(api, key).json()
+    assert pay(api, key, {"X-Api-Key": "acme-2"}).json() == first
+    assert verdict(pay(api, key, {"X-Api-Key": "globex-1"})) == (201, "done")
+    assert sorted(charge["tenant"] for charge in demo.rows("charges", key)) == ["acme", "globex"]
+
+
+async def test_payment_that_an_outage_parked_is_counted_and_can_be_redelivered(demo, api, key):
+    api.put("/provider/outages/CHF")
+    assert [pay(api, key, currency="CHF").status_code for _ in range(4)] == [503, 503, 503, 409]
+    api.delete("/provider/outages/CHF")
+    assert re.search(r'idempotency_open_cases{.*"parked".*} [1-9]', api.get("/metrics").text)
+    async with Cases(demo.store) as cases:
+        await cases.redeliver(key, caller="acme", to=demo.url, headers={"X-Api-Key": "acme-1"})
+    (charge,) = demo.rows("charges", key)
+    assert pay(api, key, currency="CHF").json()["id"] == charge["id"]
+
+
+def check_out(api, key, fault="none", amount=1200):
+    headers = {"Idempotency-Key": key, "X-Simulate": fault, "X-Api-Key": "globex-1"}
+    return api.post("/checkout", json={"amount": amount}, headers=headers)
+
+
+def orders(api, key):
+    return api.get("/orders", params={"key": key}, headers={"X-Api-Key": "globex-1"}).json()
+
+
+@pytest.mark.parametrize(("fault", "status"), [("none", 201), ("fail", 503), ("timeout", 504)])
+def test_checkout_completes_for_its_tenant_without_a_retry(demo, api, key, fault, status):
+    assert check_out(api, key, fault).status_code == status
+    (mail,) = wait_until(lambda: demo.rows("mails", key))
+    (charge,) = demo.rows("charges", key)
+    (order,) = orders(api, key)
+    assert mail["tenant"] == "globex"
+    expected = {"order": order, "charge": charge["id"], "mail": mail["id"]}
+    wait_until(lambda: check_out(api, key).json() == expected)
+
+
+def test_declined_checkout_charges_nothing_and_sends_no_mail(demo, api, key):
+    assert verdict(check_out(api, key, amount=10**30)) == (402, "declined")
+    assert demo.rows("charges", key) == []
+    assert demo.rows("mails", key) == []
+
+
 def test_payment_needs_a_key(api):
     before = api.get("/provider/charges").json()["count"]
     assert api.post("/payments", json={"amount": 1}).json()["code"] == "key_missing"
@@ -120,7 +165,7 @@ async def test_charge_that_was_not_found_can_no_longer_happen(demo, key, provide
     assert demo.rows("charges", key) == []
 
 
-@pytest.mark.parametrize("path", ["/payments", "/articles"])
+@pytest.mark.parametrize("path", ["/payments", "/checkout", "/articles"])
 def test_swagger_offers_the_key_the_faults_and_a_working_api_key(api, path):
     schema = api.get("/openapi.json").json()
     parameters = {each["name"]: each for each in schema["paths"][path]["post"]["parameters"]}
