@@ -15,6 +15,7 @@ class Faults:
         # Faults overlap, but not two on one thing.
         self._locks = defaultdict(asyncio.Lock)
         self.done = Counter()
+        self.freezes = []
 
     def plan(self, count):
         """Each fault is a name, and the Random that decides its details."""
@@ -43,9 +44,11 @@ class Faults:
 
     async def freeze_worker(self, random):
         async with self._away(random) as worker:
+            began = time.monotonic()
             worker.freeze()
             await asyncio.sleep(self._lease * random.uniform(0.5, 2))
             worker.resume()
+            self.freezes.append((worker.pid, began, time.monotonic()))
 
     async def cut_replies(self, random):
         await self._disturb("replies", "cut", random.uniform(0.02, 0.3))

@@ -34,6 +34,8 @@ class Options:
     store: str = "redis"
     failover: bool = False
     min_replicas: int = 0
+    steps: bool = False
+    latency: float = 0.005
 
 
 @dataclass
@@ -100,15 +102,16 @@ async def load(options, clients, faults):
     spacing = options.operations / (len(plan) + 1)
     due = {int(spacing * number): fault for number, fault in enumerate(plan, 1)}
     room = asyncio.Semaphore(1 if options.failover else FAULTS_AT_ONCE)
-    turnstile = asyncio.Lock()
+    turnstile, began = asyncio.Lock(), time.monotonic()
 
     async def operate(number):
         async with turnstile:
             if number in due:
                 await room.acquire()
                 group.create_task(faults.inject(*due[number])).add_done_callback(lambda _: room.release())
-        if number and number % 10_000 == 0:
-            print(f"{number:,} operations, {faults.done.total()} faults", file=sys.stderr)
+        if number and number % 5_000 == 0:
+            rate = number / (time.monotonic() - began)
+            print(f"{number:,} operations, {faults.done.total()} faults, {rate:.0f} a second", file=sys.stderr)
         await clients.start_operation(str(number))
 
     async with asyncio.TaskGroup() as group:

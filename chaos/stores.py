@@ -30,16 +30,21 @@ class RunningStore:
     faults: dict
 
 
-def start(kind, directory, *, failover=False):
-    """An async context manager that gives a RunningStore. The server's data or log is left in `directory`."""
+def start(kind, directory, *, failover=False, fsync=True):
+    """An async context manager that gives a RunningStore. The server's data or log is left in `directory`.
+
+    Without `fsync`, Redis still writes its AOF before it replies, and so loses nothing when it is killed.
+    """
     directory = Path(directory, kind)
     directory.mkdir()
-    return (_sentinels if failover else {"redis": _redis, "postgres": _postgres}[kind])(directory)
+    if failover:
+        return _sentinels(directory)
+    return _redis(directory, fsync) if kind == "redis" else _postgres(directory)
 
 
 @contextlib.asynccontextmanager
-async def _redis(directory):
-    with RedisServer(directory, "--appendonly", "yes", "--appendfsync", "always") as server:
+async def _redis(directory, fsync):
+    with RedisServer(directory, "--appendonly", "yes", "--appendfsync", "always" if fsync else "no") as server:
         async with Relay(server.port) as relay:
             url = f"redis://127.0.0.1:{relay.port}"
             yield RunningStore(url, server.url, relay, {"restart redis": _restart(server)})
