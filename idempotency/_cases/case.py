@@ -97,11 +97,11 @@ class Case:
     caller: str | None = None
     """Whose key it is, if the app sets `caller`."""
     method: str = ""
-    """The request's method."""
+    """The request's method, or "CALL" for a guarded call."""
     path: str = ""
-    """The request's path, up to 1,024 characters."""
+    """The request's path, up to 1,024 characters, or the guard's name."""
     route: str = ""
-    """The method and the route's template, such as "POST /payments/{id}". Empty if that is not known."""
+    """The method and the route's template, such as "POST /payments/{id}", or the guard's name. Empty if unknown."""
     cause: str = ""
     """The latest attempt's cause, or "still running" if it is overdue, or why the record can't be read."""
     where: str = ""
@@ -141,6 +141,8 @@ class Case:
     """Whether a whole response is stored, so that it can be replayed."""
     has_request: bool = False
     """Whether the request is kept, so that it can be redelivered."""
+    payload: str | None = None
+    """What a guard with `keep_request` has kept of an open call, as text. Bytes that are not UTF-8 are escaped."""
     recovery_at: datetime | None = None
     """When recovery next works on the case. None if it is left to clients and people."""
     withheld: tuple[str, ...] = ()

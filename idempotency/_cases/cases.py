@@ -69,7 +69,7 @@ class Cases:
         Args:
             state: "unknown", "unfinished", "parked", "overdue", "unreadable" or "running". Or "released", for those
                 that were released and have not run since. That reads every record, and lists in no particular order.
-            route: A template or a path, with or without the method: "POST /payments/{id}".
+            route: A template or a path, with or without the method: "POST /payments/{id}". Or a guard's name.
             cause: A whole `Case.cause`, in any letter case.
             where: A whole `Case.where`, in any letter case.
             caller: Whose cases, exactly.
@@ -101,7 +101,8 @@ class Cases:
         Args:
             key: Its key, its id, or an earlier reading of it.
             caller: Whose key it is, if the app sets `caller`.
-            route: The method and path, as "POST /path". Only a settled key that came from `Policy.key` needs it.
+            route: The method and path, as "POST /path", or a guard's name. Only a settled key that came from
+                `Policy.key` or from a guard needs it.
         """
         return (await finding.find(self._store, key, caller, route)).case
 

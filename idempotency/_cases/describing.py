@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from idempotency._cases.case import OPEN, Assignment, Attempt, Case, Settlement, Step
 from idempotency._core import casework, schedule, steps, transitions
 from idempotency._core.errors import UnreadableError
-from idempotency._core.identity import derived_key
+from idempotency._core.identity import CALL, derived_key
 from idempotency._core.record import CLOSED, Record
 from idempotency._core.record import Step as StoredStep
 from idempotency._engine.operation import read_notes
@@ -88,7 +88,10 @@ def describe(name: str, record: Record, now: int) -> Case:
         ),
         response_status=record.response.status if record.response else None,
         has_response=record.response is not None and record.response.body is not None,
-        has_request=record.request is not None,
+        has_request=_can_be_sent(record),
+        payload=record.request.body.decode(errors="backslashreplace")
+        if record.request and record.method == CALL
+        else None,
         recovery_at=None if recovery_at is None else _time(recovery_at),
         withheld=tuple(record.request.withheld) if record.request else (),
     )
@@ -116,6 +119,10 @@ def _remedy(record: Record, step: StoredStep, now: int) -> str | None:
     return step.remedy
 
 
+def _can_be_sent(record: Record) -> bool:
+    return record.request is not None and record.method != CALL
+
+
 def _next_action(state: str, record: Record, now: int) -> str:
     if schedule.recovery_at(record, now) is not None:
         return "mend the cause, and recovery tries again" if record.recoveries else "wait for recovery"
@@ -126,12 +133,12 @@ def _next_action(state: str, record: Record, now: int) -> str:
     if state == "parked" and transitions.resumes_at(record) is not None:
         return "mend the cause, and a retry resumes it after a pause"
     if state == "parked":
-        return f"mend the cause, then {'redeliver' if record.request else 'release'}; or discard"
+        return f"mend the cause, then {'redeliver' if _can_be_sent(record) else 'release'}; or discard"
     if state == "unfinished" and casework.holds_success(record):
-        remedy = "redeliver" if record.request else "finish it by hand and confirm"
+        remedy = "redeliver" if _can_be_sent(record) else "finish it by hand and confirm"
         return f"it answered with a success, so no retry may come: {remedy}"
     if state in ("failed", "unfinished"):
-        return "wait for a retry, or redeliver" if record.request else "wait for a retry"
+        return "wait for a retry, or redeliver" if _can_be_sent(record) else "wait for a retry"
     return {"overdue": "look at the worker that runs it", "running": "wait"}.get(state, "nothing")
 
 

@@ -152,6 +152,7 @@ def _print_case(case: Case) -> None:
             ("Turned away", f"{case.turned_away:,}" if case.state in OPEN or case.turned_away else ""),
             ("Response", response if case.response_status else ""),
             ("Redelivery", f"request kept{without}" if case.has_request else ""),
+            ("Payload", case.payload),
             *(("Note", f"{name} = {json.dumps(fact, ensure_ascii=False)}") for name, fact in case.notes.items()),
             *_history(case),
             ("Next", case.next),

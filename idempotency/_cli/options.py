@@ -99,7 +99,10 @@ def stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Comm
 
 caller_option = click.option("--caller", type=words, metavar="NAME", help="Whose key, or whose cases.")
 route_option = click.option(
-    "--route", type=words, metavar="ROUTE", help="A template or a path, with or without the method: 'POST /payments'."
+    "--route",
+    type=words,
+    metavar="ROUTE",
+    help="A template or a path, with or without the method: 'POST /payments'. Or a guard's name.",
 )
 cause_option = click.option("--cause", type=words, metavar="TEXT", help="Only with this cause, as `status` shows it.")
 where_option = click.option(

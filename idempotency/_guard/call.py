@@ -168,7 +168,7 @@ class Call:
 
         outcome, refused = run.reported(ending), None
         if run.halted_at is not None:
-            refused = refusal_for(Denied("outcome_unknown", run.running, step=run.halted_at), run.name)
+            refused = refusal_for(run.denial(), run.name)
         elif returned and outcome != "done":
             refused = unfinished(run.name, will_resume=run.would_resume(ending))
 
@@ -178,10 +178,10 @@ class Call:
             await run.save()
         assert self._claim is not None
         self._claim.store_seconds = (self._claim.store_seconds or 0) + perf_counter() - began
-        if refused is not None and run.halted_at is not None:
+        if refused is not None:
             return await self._turn_down(refused)
         self._report("ran", outcome, cause=None if returned else ending.cause)
-        return refused
+        return None
 
     def _leave(self) -> None:
         """The caller has gone with an exception. An attempt that nobody ended would hold its lease for ever."""

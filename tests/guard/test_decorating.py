@@ -4,15 +4,16 @@ import asyncio
 import functools
 import inspect
 import subprocess
-import sys
 from dataclasses import dataclass
 from hashlib import sha256
 
 import httpx
 import pytest
+from click.testing import CliRunner
 from starlette.responses import Response
 
 from idempotency import Cases, ConflictError, IdempotencyMiddleware, NotFoundError, Policy, Refused, guard, open_store
+from idempotency._cli.group import cli
 from idempotency._engine.records import read
 from idempotency.stores._store import backend_in
 from tests.support.servers import ROOT, wait_until
@@ -144,17 +145,20 @@ async def test_call_and_request_with_one_key_are_two_operations(store, cases):
 
 
 async def test_command_line_finds_a_call_by_its_key_and_name(redis_url):
-    def command(*arguments):
-        command = [sys.executable, "-m", "idempotency", "--store", redis_url, *arguments]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    async def command(*arguments):
+        result = await asyncio.to_thread(CliRunner().invoke, cli, ["--store", redis_url, *arguments])
+        assert result.exit_code == 0, result.output
+        return result.output
 
     payout = guarded(lambda key: 1 / 0, redis_url, payload=lambda key: {"to": "ada"}, policy=Policy(keep_request=True))
     with pytest.raises(ZeroDivisionError):
         payout("m1")
     async with Cases(redis_url) as cases:
-        assert (await cases.get("m1")).has_request
+        assert (await cases.get("m1")).payload == '{"to":"ada"}'
+        assert not (await cases.get("m1")).has_request
         with pytest.raises(ConflictError, match="only its broker"):
             await cases.redeliver("m1", to="http://127.0.0.1:1")
-    command("confirm", "m1", "--route", "payout", "--evidence", "seen", "--body", '{"n": 1}')
-    assert "done" in command("show", "m1", "--route", "payout")
+    assert '{"to":"ada"}' in await command("show", "m1", "--route", "payout")
+    await command("confirm", "m1", "--route", "payout", "--evidence", "seen", "--body", '{"n": 1}')
+    assert "done" in await command("show", "m1", "--route", "payout")
     assert payout("m1") == {"n": 1}

@@ -143,3 +143,23 @@ def test_call_that_is_interrupted_while_it_claims_leaves_the_key_free(own_redis)
 def test_exit_from_inside_the_function_is_recorded_before_the_process_ends(redis_url):
     run(redis_url, 'guard(store, name="peek", key=str)(lambda key: sys.exit())("m1")')
     assert run(redis_url, 'print(code_of(peek, "m1"))') == ["outcome_unknown"]
+
+
+def test_call_keeps_its_trace_and_its_steps_get_spans(redis_url):
+    code = """
+        import asyncio
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        from idempotency import Cases
+
+        @guard(store, name="payout", key=str)
+        def payout(key):
+            print(operation().sync.step("pay", lambda: trace.get_current_span().name))
+            raise Refused("any exception")
+
+        trace.set_tracer_provider(TracerProvider())
+        with trace.get_tracer("app").start_as_current_span("consume") as span:
+            code_of(payout, "m1")
+        print(int(asyncio.run(Cases(store).get("m1")).trace_id, 16) == span.get_span_context().trace_id)
+    """
+    assert run(redis_url, code) == ["step", "pay", "True"]

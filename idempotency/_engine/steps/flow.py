@@ -103,8 +103,9 @@ async def _ask_check(run: Run, operation: object, place: Place, call: StepCall) 
 
 
 def _span(operation: str, name: str) -> contextlib.AbstractContextManager[object]:
-    """An app that has not imported OpenTelemetry gets no span, and pays nothing."""
-    if (trace := sys.modules.get("opentelemetry.trace")) is None:
+    """An app that has not set OpenTelemetry up gets no span. redis-py imports it whenever it is installed."""
+    trace = sys.modules.get("opentelemetry.trace")
+    if trace is None or isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         return contextlib.nullcontext()
     # What follows a colon in a name is usually an id, and would make every span's name different.
     span: contextlib.AbstractContextManager[object] = trace.get_tracer("idempotency").start_as_current_span(
