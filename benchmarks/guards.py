@@ -130,7 +130,7 @@ async def compare(title, contenders, rounds, count, *, modes=("first", "repeat")
 
 def measure(run, rounds, redis_url, *, small):
     warnings.simplefilter("ignore")
-    count = 50 if small else 500
+    count = 50 if small else 300
     run(
         compare(
             "Async guard", {"ours": ours(redis_url, async_work), "idemkit": idemkit_function(redis_url)}, rounds, count

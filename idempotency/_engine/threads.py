@@ -22,4 +22,8 @@ if hasattr(os, "register_at_fork"):  # A child inherits the pool without its thr
 
 async def in_thread(function: Callable[[*Arguments], T], *args: *Arguments) -> T:
     """Run a short piece of our own work, such as compression, off the event loop. It is not for the app's code."""
-    return await asyncio.get_running_loop().run_in_executor(_pool(), function, *args)
+    try:
+        work = asyncio.get_running_loop().run_in_executor(_pool(), function, *args)
+    except RuntimeError:  # Executors stop when the main thread ends, but a guard's thread goes on.
+        return function(*args)
+    return await work

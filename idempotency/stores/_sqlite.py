@@ -183,7 +183,7 @@ class _File:
 
     def begin(self) -> None:
         self._jobs: deque[_Job] = deque()
-        self._thread = ThreadPoolExecutor(1, "idempotency-sqlite")
+        self._thread: ThreadPoolExecutor | None = None
         self._lock = threading.RLock()
         self._clocks = threading.local()
 
@@ -195,7 +195,12 @@ class _File:
             clock = self._clocks.clock = Clock(self._timeout)
         result: Future[T] = Future()
         self._jobs.append(_Job(work, writes, result))
-        self._thread.submit(self._drain)
+        # It is made here because, under gevent, its queue works only in the thread that made it.
+        thread = self._thread = self._thread or ThreadPoolExecutor(1, "idempotency-sqlite")
+        try:
+            thread.submit(self._drain)
+        except RuntimeError:  # Executors stop when the main thread ends, but a guard's thread goes on.
+            self._drain()
         try:
             async with clock.until(clock.deadline()):
                 return await asyncio.wrap_future(result)

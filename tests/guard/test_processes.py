@@ -163,3 +163,14 @@ def test_call_keeps_its_trace_and_its_steps_get_spans(redis_url):
         print(int(asyncio.run(Cases(store).get("m1")).trace_id, 16) == span.get_span_context().trace_id)
     """
     assert run(redis_url, code) == ["step", "pay", "True"]
+
+
+@pytest.mark.parametrize("first", ["", "from gevent import monkey; monkey.patch_all()"], ids=["threads", "gevent"])
+def test_sqlite_and_large_results_work_while_the_interpreter_exits(tmp_path, first):
+    code = """
+        import atexit
+        payout = guard(store, name="payout", key=str)(lambda key: "x" * 100_000)
+        peek("first")
+        atexit.register(lambda: print(peek("last"), len(payout("m1")), len(payout("m1"))))
+    """
+    assert run(f"sqlite:///{tmp_path}/db", code, first) == ["ran", "100000", "100000"]
