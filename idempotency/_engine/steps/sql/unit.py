@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal, NoReturn
 
 from msgspec.structs import asdict
-from sqlalchemy import ColumnElement, Connection, Engine
+from sqlalchemy import ColumnElement, Connection, Engine, bindparam
 from sqlalchemy.exc import DBAPIError, UnboundExecutionError
 from sqlalchemy.orm import Session, SessionTransactionOrigin
 
@@ -17,6 +17,13 @@ from idempotency._engine.steps.sql.watch import ENDED_BY_FUNCTION, Watch
 
 # Every round but the last has lost to another transaction, and few attempts at one operation overlap.
 _ROUNDS = 5
+
+# Every step runs this, and building a statement costs SQLAlchemy more than running it.
+_FILL = RECEIPTS.update().where(
+    RECEIPTS.c.operation == bindparam("of_operation"),
+    RECEIPTS.c.step == bindparam("of_step"),
+    RECEIPTS.c.result.is_(None),
+)
 
 # "ours" means that no earlier call committed, and that none can until this transaction ends.
 Claimed = Receipt | Literal["ours", "locked"]
@@ -80,8 +87,8 @@ class Unit:
         self._session.flush()
 
     def fill(self, blank: Receipt, result: str) -> None:
-        fill = RECEIPTS.update().where(_row_of(blank), RECEIPTS.c.result.is_(None)).values(result=result)
-        if self._guarded().execute(fill).rowcount != 1:
+        values = {"of_operation": blank.operation, "of_step": blank.step, "result": result}
+        if self._guarded().execute(_FILL, values).rowcount != 1:
             self._watch.refuse("the database ended its transaction early. Let database errors leave the function")
 
     def commit(self) -> None:
