@@ -66,5 +66,7 @@ class Worker:
 
 def serve(app):
     """The other end: what a worker's module calls."""
-    config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=600, lifespan="off")
+    config = uvicorn.Config(
+        app, log_level="warning", timeout_keep_alive=600, lifespan="off", access_log=False, proxy_headers=False
+    )
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

@@ -123,5 +123,8 @@ def build(variant):
 if __name__ == "__main__":
     sys.tracebacklimit = 0
     protected = build(os.environ["CHAOS_BUILD"])
+    # These save CPU. redis-py imports OpenTelemetry if it is installed, and each step would then make a span.
+    sys.modules.pop("opentelemetry.trace", None)
     gc.freeze()
+    gc.set_threshold(20_000)
     serve(protected)
