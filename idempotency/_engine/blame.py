@@ -1,12 +1,14 @@
 """What a case says of an exception: its type and its place. Its message is left out, since it may quote a request."""
 
 import asyncio
+import itertools
 import sys
 import traceback
 from types import FrameType
 
 _FRAMEWORKS = frozenset(("blacksheep", "django", "falcon", "fastapi", "flask", "litestar", "quart", "starlette"))
 _NEVER_THE_APP = sys.stdlib_module_names | _FRAMEWORKS | {"idempotency", "anyio", "asgiref"}
+_STEPS = "idempotency._engine.steps."
 
 
 def blame(error: BaseException) -> tuple[str, str]:
@@ -30,8 +32,10 @@ def blame(error: BaseException) -> tuple[str, str]:
 
 def left_the_app(error: BaseException) -> bool:
     """Whether an exception has travelled up into a web framework, so that the handler did not catch it itself."""
+    # A step's function may use a framework too, as for Django's ORM or mail. Only the frames above the step count.
+    above = itertools.takewhile(lambda frame: not _module(frame).startswith(_STEPS), _frames(error))
     # A handler calls `run_in_threadpool` itself, so that module doesn't count.
-    return any(_package(frame) in _FRAMEWORKS and _module(frame) != "starlette.concurrency" for frame in _frames(error))
+    return any(_package(frame) in _FRAMEWORKS and _module(frame) != "starlette.concurrency" for frame in above)
 
 
 def _frames(error: BaseException) -> list[FrameType]:

@@ -19,6 +19,9 @@ class Progress:
         # The steps that were in doubt, and that this attempt has found not to have happened.
         self.undone: set[str] = set()
         self.raised: dict[str, BaseException] = {}
+        # The steps whose last call was not made, because we refused it, and those whose last call was `harmless`.
+        self.refused: set[str] = set()
+        self.harmless: set[str] = set()
         # The step that the attempt could not get past, how the attempt must end, and what its client is told.
         self.halted_at: str | None = None
         self.halt: Ending | None = None
@@ -32,6 +35,14 @@ class Progress:
         being_handled = sys.exception()
         if being_handled is None or not left_the_app(being_handled):
             self.accounted.update(name for name, error in self.raised.items() if not left_the_app(error))
+
+    def has_left_work(self) -> bool:
+        """Whether the handler wanted a step that did not happen, and did not itself decide to do without it.
+
+        No record lists such a step. An exception handler's 400 would otherwise close an order that has no charge.
+        """
+        escaped = {name for name in self.harmless if left_the_app(self.raised[name])}
+        return not (self.refused | escaped) <= self.accounted
 
     def enclosing_step(self) -> str | None:
         """The step of this attempt that the calling code is a part of."""

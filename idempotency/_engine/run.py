@@ -94,7 +94,13 @@ class Run(Struct, eq=False):
 
     def reported(self, ending: Ending) -> Outcome:
         """The outcome that the client is told, if the attempt ends like this."""
-        return transitions.reported(self.running, self._with_steps(ending))
+        outcome = transitions.reported(self.running, self._with_steps(ending))
+        return self.without_its_record(outcome) if self.unprotected else outcome
+
+    def without_its_record(self, outcome: Outcome) -> Outcome:
+        """What the client is told by an attempt that has no record, or has lost it. Another may have taken steps."""
+        relies_on_steps = self.has_steps or (self.running.resumable and outcome == "failed")
+        return "unknown" if relies_on_steps and outcome != "done" else outcome
 
     def would_resume(self, ending: Ending) -> bool:
         """Whether a retry would resume the operation, if the attempt ends like this."""
@@ -201,9 +207,18 @@ class Run(Struct, eq=False):
             raise ConflictError(f"Operation {self.name} was taken over or settled, so {consequence}.")
 
     def _with_steps(self, ending: Ending) -> Ending:
-        if self._progress is None:
+        progress = self._progress
+        if progress is None:
             return ending
-        return self._progress.halt or replace(ending, accounted=frozenset(self._progress.accounted))
+        if progress.halt is not None:
+            return progress.halt
+        if ending.outcome in ("done", "declined") and not ending.explicit and self._has_left_work(progress):
+            return Ending("unknown", ending.cause, where=ending.where)
+        return replace(ending, accounted=frozenset(progress.accounted))
+
+    def _has_left_work(self, progress: Progress) -> bool:
+        # With no step taken and no "resume", a response that is not stored would open a case about nothing.
+        return bool(self.running.steps or self.running.resumable) and progress.has_left_work()
 
     def _wanted(self, now: int) -> Record | None:
         result = self.result or self.running

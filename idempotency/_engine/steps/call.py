@@ -1,9 +1,11 @@
 """The arguments of `op.step`, checked before anything is stored or called."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from types import FunctionType, MethodType
 from typing import Any
 
 from idempotency._core import results
@@ -13,6 +15,7 @@ from idempotency._core.record import Remedy
 Errors = type[Exception] | tuple[type[Exception], ...]
 
 _LONGEST_NAME = 200
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -86,12 +89,27 @@ def _remedy(on_unknown: object, transaction: object) -> Remedy:
 
 def _check_arguments(name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
     """A call that can't even begin would otherwise leave the step in doubt."""
+    if _plainly_takes(function, len(args)):
+        return
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"Step {name!r} was given a generator, whose work would happen after the step. Return a list.")
+    keywords: dict[str, Any] = {}
+    while isinstance(function, functools.partial):
+        function, args, keywords = function.func, (*function.args, *args), function.keywords | keywords
     if inspect.isfunction(function) or inspect.ismethod(function):
         try:
-            inspect.signature(function, follow_wrapped=False).bind(*args)
+            inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
         except TypeError as error:
             raise TypeError(
                 f"Step {name!r} can't call its function: {error}. For keyword arguments, use functools.partial."
             ) from None
+
+
+def _plainly_takes(function: object, count: int) -> bool:
+    """Whether it is an ordinary function of exactly so many arguments. Most are, and a signature is slow to build."""
+    if isinstance(function, MethodType):
+        function, count = function.__func__, count + 1
+    if not isinstance(function, FunctionType):
+        return False
+    code = function.__code__
+    return code.co_argcount == count and not code.co_kwonlyargcount and not code.co_flags & _GENERATOR

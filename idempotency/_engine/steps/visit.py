@@ -22,6 +22,7 @@ class Stage(Enum):
     ENTERED = auto()  # The step is as the record says.
     STARTING = auto()  # Its start may be stored, and this visit has had no effect.
     CALLED = auto()  # The function may have had its effect.
+    LEFT = auto()  # It ended before it was admitted.
 
 
 class Visit:
@@ -37,6 +38,8 @@ class Visit:
     async def enter(self) -> Literal["call", "reuse", "check"]:
         """Admit the visit, and say what it does next. For "call", `start` has been called."""
         run, call = self._run, self._call
+        if self.stage is Stage.LEFT:  # It was cancelled on another event loop, and that news came first.
+            raise asyncio.CancelledError
         self._refuse_mistakes()
         run.progress.active.add(call.name)
         self.stage = Stage.ENTERED
@@ -115,7 +118,10 @@ class Visit:
         """Every visit ends here, also one that was cancelled. So this must not wait for anything."""
         run, call = self._run, self._call
         if self.stage is Stage.OUTSIDE:
+            self.stage = Stage.LEFT
             return
+        run.progress.refused.discard(call.name)
+        run.progress.harmless.discard(call.name)
         if error is None:
             run.progress.accounted.add(call.name)
             run.progress.raised.pop(call.name, None)
@@ -128,11 +134,16 @@ class Visit:
         run.step_ended(call.name)
 
     def _account_for(self, error: BaseException) -> None:
-        call = self._call
+        call, progress = self._call, self._run.progress
         if self.stage is Stage.ENTERED:
             if self.outcome == "unknown" and steps.find(self._run.running, call.name) is None:
                 self.outcome = "failed"
+                progress.refused.add(call.name)
             return
+        if self.stage is Stage.STARTING and isinstance(error, StoreError | ConflictError):
+            progress.refused.add(call.name)
+        elif isinstance(error, call.harmless):
+            progress.harmless.add(call.name)
         if self.stage is Stage.STARTING or isinstance(error, call.harmless):
             self._put(self.earlier)
             self.outcome = "failed"

@@ -143,7 +143,7 @@ class Capture(Struct, eq=False):
         recording, headers = start_recording(message, self._policy, self._scope, self._framework)
         self._state, self._recording, self.outcome = "responding", recording, recording.outcome
         running = self._run.running
-        if running.doubt or running.steps or running.resumable:
+        if running.doubt or running.steps or running.resumable or self._run.has_steps:
             ending = self._ending(recording)
             self.outcome = self._run.reported(ending)
             if recording.status >= 400 and self.outcome in ("unknown", "failed") and self._run.would_resume(ending):
@@ -245,8 +245,9 @@ class Capture(Struct, eq=False):
             self._run.save_later()
             return
         began = perf_counter()
-        try:  # noqa: SIM105
-            await self._run.save()
+        try:
+            if not await self._run.save():
+                self.outcome = self._run.without_its_record(self.outcome)
         except StoreError:
             pass  # The client still gets its response, and the run keeps trying.
         self.store_seconds += perf_counter() - began
