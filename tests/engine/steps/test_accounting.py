@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import pytest
 from fastapi import HTTPException
@@ -29,14 +30,14 @@ class Outage:
 @pytest.fixture
 def outage(store, monkeypatch):
     backend, outage = backend_in(store), Outage()
+
+    async def write(original, *arguments):
+        if outage.on:
+            raise StoreError("the store is down")
+        return await original(*arguments)
+
     for name in ("create", "replace"):
-
-        async def write(*arguments, original=getattr(backend, name)):
-            if outage.on:
-                raise StoreError("the store is down")
-            return await original(*arguments)
-
-        monkeypatch.setattr(backend, name, write)
+        monkeypatch.setattr(backend, name, partial(write, getattr(backend, name)))
     return outage
 
 
