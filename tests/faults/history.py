@@ -135,8 +135,11 @@ class History(Model):
     async def heal(self):
         self.trace.append("the faults stop")
         for seconds in [1] * 10 + [LEASE + 1] * 2 + [1] * 3:
-            while self.calls or self.gates or self.echoes:
-                for step in (self.echo, self.deliver, self.proceed):
-                    await self.take(step)
+            await self.drain()
             self.loop.now += seconds
             await self.loop.rest()
+
+    async def drain(self):
+        while self.calls or self.gates or self.echoes:
+            for step in (self.echo, self.deliver, self.proceed):
+                await self.take(step)
