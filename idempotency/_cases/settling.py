@@ -68,6 +68,10 @@ def _refuse_if_changed(judged: Case, current: Case) -> None:
         raise ConflictError("Another attempt has begun since it was read. Look at it again.")
     if (current.attempt_id, current.settlements) != (judged.attempt_id, judged.settlements):
         raise ConflictError("Somebody has settled it, or one of its steps, since it was read. Look at it again.")
+    # A worker that was only paused can take further steps in the same attempt, and nobody has looked for those.
+    seen = {(step.name, step.started) for step in judged.steps}
+    if new := [step.name for step in current.steps if (step.name, step.started) not in seen]:
+        raise ConflictError(f"Step {new[0]!r} has started since it was read. Look at it again.")
 
 
 async def assign(action: Action, name: str, to: str | None) -> Change:

@@ -84,6 +84,8 @@ class CheckoutHistory(History):
         self.fates = ["succeeds"] * random.choice([2, 6]) + random.sample(FATES, 3)
         self.max_attempts = random.choice([2, 5])
         self.targets, self.begun_before, self.calm = defaultdict(Targets), set(), False
+        self.broken = None
+        self.apps = []  # A killed worker's tasks must outlive it, or the garbage collector would resume them.
         super().__init__(loop, random)
         self.on_unknown, self.keys = f"{self.route} {self.remedies} {self.batches}", "a"
         self.scripts = ["go straight"] * 3 + random.sample(SCRIPTS, 3)
@@ -102,6 +104,7 @@ class CheckoutHistory(History):
             caller=caller if self.has_caller else None,
             recover_every=self.recover_every,
         )
+        self.apps.append(app)
         # Without a lifespan, it is the first request that starts recovery.
         self.spawn(app({"type": "http", "method": "GET", "path": "/", "headers": []}, None, None))
         return wire, app
@@ -213,8 +216,6 @@ class CheckoutHistory(History):
                 self.seen["step released"] += 1
 
     # The promises.
-
-    broken = None
 
     def expect(self, condition, promise):
         """For a promise that is tested inside the app, where an exception would only end one attempt."""

@@ -265,3 +265,28 @@ async def test_step_that_is_cancelled_on_another_event_loop_lets_the_attempt_end
     async with asyncio.timeout(5):
         assert outcome(await serve(handler)()) == "done"
     assert charge.calls == 0
+
+
+async def test_release_does_not_clear_a_step_that_started_after_the_case_was_read(serve, cases, store, monkeypatch):
+    charge, asleep, wake = Target(TimeoutError()), asyncio.Event(), asyncio.Event()
+
+    async def order():
+        asleep.set()
+        await wake.wait()
+
+    async def handler():
+        await operation().step("order", order)
+        await operation().step("charge", charge)
+
+    post = serve(handler)
+    first = asyncio.create_task(post())
+    await asleep.wait()
+    clock = backend_in(store)._clock
+    monkeypatch.setattr(backend_in(store), "_clock", lambda: clock() + 31_000)
+    case = await case_of(cases)
+    wake.set()
+    await first
+    with pytest.raises(ConflictError, match="Step 'charge' has started since it was read"):
+        await cases.release(case, reason="there is no order")
+    assert (await post()).json()["step"] == "charge"
+    assert charge.calls == 1

@@ -1,0 +1,167 @@
+"""A three-step checkout on real workers and Redis, which fail at every point. The effects are counted."""
+
+import asyncio
+import sys
+from collections import Counter
+
+import httpx
+import pytest
+
+from idempotency import Cases, open_store
+from tests.support.asgi import eventually
+from tests.support.released import serve_released  # noqa: F401
+from tests.support.servers import Process, free_port, listening
+
+NAMES = ["order", "charge", "mail"]
+POINTS = [f"{where} {name}" for name in NAMES for where in ("ahead of", "before", "after")] + ["at the end"]
+ONCE_EACH = Counter(NAMES)
+# Starting Python takes most of a worker's time, so one process imports the app and forks a worker for each port.
+FORKING = """
+import os, sys, uvicorn
+from tests.engine.steps import served
+config = uvicorn.Config(getattr(served, sys.argv[1])(), log_level="critical")
+config.load()
+for config.port in map(int, sys.argv[2:]):
+    if os.fork() == 0:
+        uvicorn.Server(config).run()
+        os._exit(0)
+for _ in sys.argv[2:]:
+    os.wait()
+"""
+
+
+class Workers(Process):
+    def __init__(self, factory, count, env):
+        ports = set()
+        while len(ports) < count:
+            ports.add(free_port())
+        self.ports, self.urls = ports, [f"http://127.0.0.1:{port}" for port in ports]
+        super().__init__([sys.executable, "-c", FORKING, factory, *ports], 0, env=env)
+
+    def ready(self):
+        return all(map(listening, self.ports))
+
+
+class Shop:
+    def __init__(self, url, effects, client):
+        self.env = {"STORE": url, "EFFECTS": str(effects)}
+        self.cases, self._effects, self._client = Cases(open_store(url, timeout=10)), effects, client
+        effects.touch()
+
+    async def post(self, url, key, fault=""):
+        return await self._client.post(f"{url}/checkout", headers={"Idempotency-Key": key, "X-Fault": fault})
+
+    async def retry(self, url, key):
+        """The first answer that is not `in_flight`."""
+
+        async def answer():
+            response = await self.post(url, key)
+            await asyncio.sleep(0.1 if response.status_code == 409 else 0)
+            return response.status_code != 409 and response
+
+        return await eventually(answer, timeout=60)
+
+    def lines(self, key):
+        return [line[len(key) + 1 :] for line in self._effects.read_text().splitlines() if line.startswith(f"{key} ")]
+
+    def effects(self, key):
+        return Counter(line for line in self.lines(key) if line in NAMES)
+
+
+@pytest.fixture
+async def shop(redis_url, tmp_path):
+    async with httpx.AsyncClient(timeout=60, limits=httpx.Limits(max_keepalive_connections=0)) as client:
+        shop = Shop(redis_url, tmp_path / "effects", client)
+        async with shop.cases:
+            yield shop
+
+
+def key_of(point):
+    return point.replace(" ", "-")
+
+
+async def finish(shop, url, point):
+    """Retry, and do what an operator would if the mail is held. Returns whether it was."""
+    key = key_of(point)
+    response = await shop.retry(url, key)
+    if held := response.status_code == 500:
+        assert response.json()["step"] == "mail", point
+        if shop.effects(key)["mail"]:
+            await shop.cases.confirm(key, step="mail", result="mail", evidence="it is in the outbox")
+        else:
+            await shop.cases.release(key, step="mail", reason="it is not in the outbox")
+        response = await shop.retry(url, key)
+    assert response.json() == NAMES, point
+    return held
+
+
+async def test_exception_at_any_point_ends_with_each_effect_once(shop):
+    with Workers("with_steps", 2, shop.env) as workers:
+        first, second = workers.urls
+        for point in POINTS:
+            assert (await shop.post(first, key_of(point), f"raise {point}")).status_code == 500
+        held = [point for point in POINTS if await finish(shop, second, point)]
+    assert held == ["before mail", "after mail"]
+    assert {point: shop.effects(key_of(point)) for point in POINTS} == dict.fromkeys(POINTS, ONCE_EACH)
+    assert [case async for case in shop.cases.list()] == []
+
+
+async def test_kill_at_any_point_ends_with_each_effect_once(shop):
+    with (
+        Workers("with_steps", len(POINTS), shop.env | {"LEASE": "1"}) as victims,
+        Workers("with_steps", 1, shop.env) as survivor,
+    ):
+        for url, point in zip(victims.urls, POINTS, strict=True):
+            with pytest.raises(httpx.TransportError):
+                await shop.post(url, key_of(point), f"SIGKILL {point}")
+
+        async def all_that_began_is_listed():
+            return {case.key async for case in shop.cases.list()} == set(map(key_of, POINTS[1:]))
+
+        await eventually(all_that_began_is_listed)
+        held = [point for point in POINTS if await finish(shop, survivor.urls[0], point)]
+    assert held == ["before mail", "after mail"]
+    assert {point: shop.effects(key_of(point)) for point in POINTS} == dict.fromkeys(POINTS, ONCE_EACH)
+
+
+async def test_worker_that_freezes_at_any_point_and_wakes_late_repeats_nothing(shop):
+    with (
+        Workers("with_steps", len(POINTS), shop.env | {"LEASE": "1"}) as victims,
+        Workers("with_steps", 1, shop.env) as survivor,
+    ):
+        [other], late = survivor.urls, []
+        for url, point in zip(victims.urls, POINTS, strict=True):
+            late.append(asyncio.create_task(shop.post(url, key_of(point), f"SIGSTOP {point}")))
+            await eventually(lambda point=point: "fault" in shop.lines(key_of(point)))
+        meanwhile = {point: (await shop.retry(other, key_of(point))).status_code for point in POINTS}
+        victims.resume()
+        told = {response.headers["idempotency-outcome"] for response in await asyncio.gather(*late)}
+        # The frozen workers finish the two held operations themselves, with no operator.
+        answers = [(await shop.retry(other, key_of(point))).json() for point in POINTS]
+    assert [point for point, status in meanwhile.items() if status != 201] == ["before mail", "after mail"]
+    assert told == {"done", "unknown"}
+    assert answers == [NAMES] * len(POINTS)
+    assert {point: shop.effects(key_of(point)) for point in POINTS} == dict.fromkeys(POINTS, ONCE_EACH)
+
+
+async def test_no_step_repeats_beside_the_first_release_or_after_a_rollback(shop, serve_released):  # noqa: F811
+    points = POINTS[1:7] + POINTS[-1:]
+    # "rerun" is the policy under which a worker would most readily run the operation again.
+    env = shop.env | {"ON_UNKNOWN": "rerun"}
+    with (
+        Workers("with_steps", 1, shop.env) as new,
+        Workers("rolled_back", 1, env) as rolled_back,
+        serve_released("tests.engine.steps.served:rolled_back", "--factory", env=env) as old,
+    ):
+        for point in points:
+            key = key_of(point)
+            await shop.post(new.urls[0], key, f"raise {point}")
+            assert (await shop.post(old.url, key)).json()["code"] == "record_unreadable"
+            assert (await shop.post(rolled_back.urls[0], key)).json()["code"] == "outcome_unknown"
+            assert (await shop.post(new.urls[0], key)).json() == NAMES
+            assert (await shop.post(old.url, key)).json() == NAMES
+
+        await shop.post(old.url, "begun-by-the-old", "raise after order")
+        assert (await shop.post(new.urls[0], "begun-by-the-old")).json()["code"] == "outcome_unknown"
+    assert {point: shop.effects(key_of(point)) for point in points} == dict.fromkeys(points, ONCE_EACH)
+    assert shop.effects("begun-by-the-old") == {"order": 1}
