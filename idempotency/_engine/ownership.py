@@ -61,10 +61,11 @@ class OwnedRecord(Struct, eq=False):
         """Take in a record of ours that was read from the store."""
         self.last, self._as_others_left_it = seen, seen.record
 
-    async def write(self, wanted: Callable[[int], Record | None]) -> bool:
+    async def write(self, wanted: Callable[[int], Record | None], *, linger: bool = False) -> bool:
         """Store what `wanted` returns for the time, or remove the record for None. False if it is somebody else's.
 
         Writes take turns. Callers that wait for the same turn share one write, since `wanted` is asked only then.
+        With `linger`, a write waits for one turn of the event loop, so that steps which begin or end together share it.
         """
         begun_before = self._writes_begun
         while self._waiting is not None:
@@ -73,7 +74,6 @@ class OwnedRecord(Struct, eq=False):
             if self._last_write_stored > begun_before:
                 return True
         waiting = self._waiting = []
-        self._writes_begun += 1
         sent: Seen | None = None
 
         def decide(seen: "Seen | None") -> "Write | Removal | None":
@@ -96,6 +96,9 @@ class OwnedRecord(Struct, eq=False):
             return to_write(self._store, self._name, record, now, sent.version)
 
         try:
+            if linger:
+                await asyncio.sleep(0)
+            self._writes_begun += 1
             if stored := await update(self._store, self._name, decide, self.last) is not None:
                 self.last, self._last_write_stored = sent, self._writes_begun
             return stored

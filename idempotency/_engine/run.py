@@ -185,10 +185,10 @@ class Run(Struct, eq=False):
         job = Withdrawal(self.keeper.store, self.name, self.running.owner, self.record, self.before, replaced)
         self.keeper.backlog.add(job)
 
-    async def write(self) -> bool:
+    async def write(self, *, linger: bool = False) -> bool:
         """One try at making the store agree with this run. False if the record is somebody else's."""
         saving = self.running, self.result
-        if not await self.record.write(self._wanted):
+        if not await self.record.write(self._wanted, linger=linger):
             self._announce_conflict()
             return False
         self._saved = saving
@@ -199,7 +199,7 @@ class Run(Struct, eq=False):
     async def write_or_raise(self, consequence: str) -> None:
         """For a write that the handler waits for. It gets two tries, and the record must still be ours."""
         try:
-            ours = await self.write()
+            ours = await self.write(linger=True)
         except StoreError as error:
             self.keeper.reporter.store_error(self.name, error)
             ours = await self.write()

@@ -85,10 +85,16 @@ class CheckoutHistory(History):
         self.max_attempts = random.choice([2, 5])
         self.targets, self.begun_before, self.calm = defaultdict(Targets), set(), False
         self.broken = None
-        self.apps = []  # A killed worker's tasks must outlive it, or the garbage collector would resume them.
+        self.all_tasks = []
+        loop.set_task_factory(self.kept_task)
         super().__init__(loop, random)
         self.on_unknown, self.keys = f"{self.route} {self.remedies} {self.batches}", "a"
-        self.scripts = ["go straight"] * 3 + random.sample(SCRIPTS, 3)
+        self.scripts = random.choice([["go straight"], ["answer 400"]]) * 3 + random.sample(SCRIPTS, 3)
+
+    def kept_task(self, loop, work, **options):
+        """Nothing refers to a killed worker's tasks, and the garbage collector would run their `finally` blocks."""
+        self.all_tasks.append(asyncio.Task(work, loop=loop, **options))
+        return self.all_tasks[-1]
 
     def new_worker(self, name):
         def caller(request):
@@ -104,7 +110,6 @@ class CheckoutHistory(History):
             caller=caller if self.has_caller else None,
             recover_every=self.recover_every,
         )
-        self.apps.append(app)
         # Without a lifespan, it is the first request that starts recovery.
         self.spawn(app({"type": "http", "method": "GET", "path": "/", "headers": []}, None, None))
         return wire, app

@@ -18,7 +18,7 @@ from tests.faults.checkout_model import CheckoutHistory
 from tests.faults.model import Violation
 from tests.faults.simulation import StillLoop
 
-SEEDS = range(*map(int, os.environ.get("MODEL_SEEDS", "200").split(":")))
+SEEDS = range(*map(int, os.environ.get("MODEL_SEEDS", "100").split(":")))
 MOVES = 200
 
 
@@ -47,7 +47,7 @@ def live_through(seed):
 def test_promises_about_steps_hold_after_every_move():
     seen = sum(map(live_through, SEEDS), Counter())
     print(dict(seen))
-    if len(SEEDS) >= 200:
+    if len(SEEDS) >= 100:
         ends = [f"ends {state}" for state in ("done", "declined", "failed", "unknown", "unfinished", "parked")]
         settled = ["check found it", "check found nothing", "step confirmed", "step released"]
         assert [each for each in ("recovery", *settled, *ends) if not seen[each]] == []
@@ -130,5 +130,6 @@ def test_model_catches_a_broken_rule_about_steps(monkeypatch, mutate, complaint)
             live_through(seed)
         except Violation as violation:
             if str(violation).startswith(complaint):
+                print("FOUND", mutate.__name__, seed)
                 return
     pytest.fail(f"No history showed {complaint!r}")

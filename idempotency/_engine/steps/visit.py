@@ -63,7 +63,6 @@ class Visit:
             await self._stop_unless_something_has_begun()
         self.stage = Stage.STARTING
         self._put(steps.started(self.earlier, call.name, call.remedy, call.rerun_within, run.record.now()))
-        await asyncio.sleep(0)  # Steps that begin together then share the write.
         await run.write_or_raise(f"step {call.name!r} was not run")
         if run.record.vanished:
             raise ConflictError(
@@ -83,9 +82,8 @@ class Visit:
             await self.lacks_result(f"an operation's results may take {steps.MAX_RESULT_BYTES // 1024} KiB in all")
         self._put(steps.finished(self._step(), result, run.record.now()))
         self.stage, self.outcome = Stage.ENTERED, "done"
-        await asyncio.sleep(0)  # Steps that end together then share the write.
         try:
-            ours = await run.write()
+            ours = await run.write(linger=True)
         except StoreError as error:  # The handler goes on, since the next write carries this result too.
             run.keeper.reporter.store_error(run.name, error)
             return run.save_later()

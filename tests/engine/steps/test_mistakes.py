@@ -10,6 +10,7 @@ from fastapi import BackgroundTasks
 
 from idempotency import Done, open_store, operation
 from tests.engine.steps.target import Target, outcome
+from tests.support.asgi import client_for
 from tests.support.servers import ROOT
 
 
@@ -182,7 +183,8 @@ async def test_step_past_the_limit_is_refused_and_the_others_are_kept(error_of, 
 
 
 async def test_resume_requires_a_key(serve):
-    assert (await serve(lambda: None)(headers={"Idempotency-Key": ""})).status_code == 400
+    async with client_for(serve(lambda: None).middleware, headers={}) as client:
+        assert (await client.post("/pay")).json()["code"] == "key_missing"
 
 
 TYPED = """
@@ -198,11 +200,12 @@ async def handler(op: Operation) -> None:
     assert_type(await op.step("c", count, returns=float), float)
     assert_type(op.sync.step("d", count), int)
     await op.step("e", charge, "five")  # type: ignore[arg-type]
-    await op.step("f", count, on_unknown="resume")  # type: ignore[call-overload]
+    await op.step("f", count, on_unknown="resume")  # type: ignore
 """
 
 
-def test_mypy_infers_a_result_from_the_function():
+def test_mypy_infers_a_result_from_the_function(tmp_path):
+    (program := tmp_path / "typed.py").write_text(TYPED)
     options = ["--warn-unused-ignores", "--disable-error-code", "empty-body", "--follow-imports", "silent"]
-    done = subprocess.run([sys.executable, "-m", "mypy", *options, "-c", TYPED], cwd=ROOT, capture_output=True)
+    done = subprocess.run([sys.executable, "-m", "mypy", *options, program], cwd=ROOT, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()

@@ -1,6 +1,8 @@
 """Where `operation()` reaches, what a step reports, and what it costs in round trips."""
 
 import asyncio
+import json
+import subprocess
 import sys
 import threading
 from collections import Counter
@@ -16,6 +18,7 @@ from idempotency import IdempotencyMiddleware, open_store, operation
 from idempotency.stores._store import backend_in
 from tests.engine.steps.target import Target, outcome
 from tests.support.asgi import client_for
+from tests.support.servers import ROOT
 
 
 @pytest.fixture
@@ -79,6 +82,12 @@ async def test_sync_step_runs_in_the_thread_of_its_handler(serve):
         return operation().sync.step("where", threading.get_ident) == threading.get_ident()
 
     assert (await serve(handler)()).json() is True
+
+
+def test_steps_resume_in_django_and_litestar():
+    done = subprocess.run([sys.executable, "-m", "tests.engine.steps.in_frameworks"], cwd=ROOT, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert json.loads(done.stdout) == [["unknown", "true", order] for order in "1234"]
 
 
 async def test_failed_webhook_is_unfinished_even_with_no_step(serve, cases):

@@ -102,7 +102,9 @@ async def test_result_is_decoded_to_the_return_annotation(results_of, kind, valu
     async def function() -> kind:
         return value
 
-    assert repr(await results_of(function)) == repr([value, value])
+    results = await results_of(function)
+    assert results == [value, value]
+    assert [type(result) for result in results] == [type(value)] * 2
 
 
 async def make_order(total, *, at: "NotImported" = NOON) -> "Order":  # noqa: F821
