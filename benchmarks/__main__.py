@@ -12,12 +12,12 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import commits, growth, guards, in_process, over_http, postgres
+from benchmarks import commits, growth, guards, in_process, over_http, postgres, steps
 from benchmarks.contenders import MODES, PEERS, SIZES
 from tests.support.servers import RedisServer
 from tests.support.topologies import Cluster
 
-PARTS = ("cpu", "http", "memory", "growth", "postgres", "guard")
+PARTS = ("cpu", "http", "memory", "growth", "postgres", "guard", "steps")
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
@@ -72,6 +72,8 @@ with contextlib.ExitStack() as stack:
         postgres.measure(run, options.rounds, directory(), small=options.small)
     if "guard" in parts:
         guards.measure(run, options.rounds, redis.url, small=options.small)
+    if "steps" in parts:
+        run(steps.measure(redis.url, options.rounds))
     if options.chart:
         from benchmarks.chart import draw
 

@@ -107,29 +107,28 @@ def recovery_tries_only_once(patch):
 
 
 @pytest.mark.parametrize(
-    ("mutate", "complaint"),
+    ("mutate", "complaint", "likely_seed"),
     [
-        (start_is_not_stored, "second call"),
-        (crash_forgets_the_running_step, "second call"),
-        (check_is_not_asked, "second call"),
-        (finished_step_is_called_again, "a finished step changed"),
-        (late_worker_overwrites, "a finished step changed"),
-        (any_response_closes, "hidden work"),
-        (refused_step_is_forgotten, "hidden work"),
-        (steps_open_no_case, "hidden work"),
-        (status_is_believed_after_a_step, "false comfort"),
-        (recovery_begins_anything, "recovery began"),
-        (recovery_tries_only_once, "stuck"),
+        (start_is_not_stored, "second call", 6),
+        (crash_forgets_the_running_step, "second call", 3),
+        (check_is_not_asked, "second call", 7),
+        (finished_step_is_called_again, "a finished step changed", 19),
+        (late_worker_overwrites, "a finished step changed", 0),
+        (any_response_closes, "hidden work", 33),
+        (refused_step_is_forgotten, "hidden work", 56),
+        (steps_open_no_case, "hidden work", 3),
+        (status_is_believed_after_a_step, "false comfort", 3),
+        (recovery_begins_anything, "recovery began", 6),
+        (recovery_tries_only_once, "stuck", 82),
     ],
 )
 @pytest.mark.timeout(60)
-def test_model_catches_a_broken_rule_about_steps(monkeypatch, mutate, complaint):
+def test_model_catches_a_broken_rule_about_steps(monkeypatch, mutate, complaint, likely_seed):
     mutate(monkeypatch)
-    for seed in range(1000):
+    for seed in (likely_seed, *range(1000)):
         try:
             live_through(seed)
         except Violation as violation:
             if str(violation).startswith(complaint):
-                print("FOUND", mutate.__name__, seed)
                 return
     pytest.fail(f"No history showed {complaint!r}")
