@@ -6,8 +6,12 @@ import typing
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
+
+# The return annotations that had to be resolved, which is slow. A closure's entry goes when the closure does.
+_resolved: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class UnusableResultError(TypeError):
@@ -50,10 +54,18 @@ def _annotation(function: Any) -> Any:
     if not inspect.isroutine(function):
         function = type(function).__call__
     written = getattr(function, "__annotations__", {}).get("return", Any)
-    if not isinstance(written, type):
-        # Only this annotation is resolved, because those of the arguments may name types that are not imported.
-        only = SimpleNamespace(__annotations__={"return": written})
-        written = typing.get_type_hints(only, getattr(function, "__globals__", {}), include_extras=True)["return"]
+    if written is Any or isinstance(written, type):
+        return written
+    function = getattr(function, "__func__", function)
+    if function not in _resolved:
+        _resolved[function] = _resolve(written, getattr(function, "__globals__", {}))
+    return _resolved[function]
+
+
+def _resolve(written: Any, names: dict[str, Any]) -> Any:
+    # Only this annotation is resolved, because those of the arguments may name types that are not imported.
+    only = SimpleNamespace(__annotations__={"return": written})
+    written = typing.get_type_hints(only, names, include_extras=True)["return"]
     return typing.get_args(written)[-1] if typing.get_origin(written) in (Awaitable, Coroutine) else written
 
 
@@ -89,11 +101,26 @@ def _classes_in(node: object, visited: set[int]) -> Iterator[Any]:
 def _dumped(value: Any) -> Any:
     if not hasattr(value, "model_dump"):
         raise UnusableResultError(f"it holds a {type(value).__name__}")
-    return value.model_dump(mode="json", by_alias=True, round_trip=True)
+    return value.model_dump(mode="json", by_alias=not _needs_field_names(type(value)), round_trip=True)
 
 
 def _validated(model: Any, value: object) -> Any:
-    return value if model is object else model.model_validate(value, strict=False)
+    if model is object:
+        return value
+    if _needs_field_names(model):
+        return model.model_validate(value, strict=False, by_name=True, by_alias=True)
+    return model.model_validate(value, strict=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _needs_field_names(model: Any) -> bool:
+    """Whether a field is dumped under one alias and read under another, so that it would come back as its default.
+
+    Pydantic can read such a field by its name from version 2.11.
+    """
+    fields = getattr(model, "model_fields", {}).values()
+    lopsided = any(field.serialization_alias != field.validation_alias for field in fields)
+    return lopsided and "by_name" in inspect.signature(model.model_validate).parameters
 
 
 _encoder = msgspec.json.Encoder(enc_hook=_dumped)
