@@ -101,7 +101,8 @@ def _classes_in(node: object, visited: set[int]) -> Iterator[Any]:
 def _dumped(value: Any) -> Any:
     if not hasattr(value, "model_dump"):
         raise UnusableResultError(f"it holds a {type(value).__name__}")
-    return value.model_dump(mode="json", by_alias=not _needs_field_names(type(value)), round_trip=True)
+    model: Any = type(value)
+    return value.model_dump(mode="json", by_alias=not _needs_field_names(model), round_trip=True)
 
 
 def _validated(model: Any, value: object) -> Any:

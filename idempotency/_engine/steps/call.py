@@ -87,7 +87,7 @@ def _remedy(on_unknown: object, transaction: object) -> Remedy:
     return "rerun" if on_unknown == "rerun" else "hold"
 
 
-def _check_arguments(name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+def _check_arguments(name: str, function: object, args: tuple[Any, ...]) -> None:
     """A call that can't even begin would otherwise leave the step in doubt."""
     if _plainly_takes(function, len(args)):
         return

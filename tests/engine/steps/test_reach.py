@@ -135,7 +135,7 @@ async def test_each_visit_to_a_step_is_an_event(serve):
 async def test_each_step_is_a_span_around_its_function(serve, monkeypatch):
     provider, exporter = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    monkeypatch.setattr(sys.modules["opentelemetry.trace"], "get_tracer", provider.get_tracer)
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
 
     async def handler():
         name = await operation().step("ship:17", lambda: trace.get_current_span().name)
