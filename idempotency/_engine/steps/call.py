@@ -95,7 +95,8 @@ def _check_arguments(name: str, function: object, args: tuple[Any, ...]) -> None
         raise TypeError(f"Step {name!r} was given a generator, whose work would happen after the step. Return a list.")
     keywords: dict[str, Any] = {}
     while isinstance(function, functools.partial):
-        function, args, keywords = function.func, (*function.args, *args), function.keywords | keywords
+        args, keywords = (*function.args, *args), function.keywords | keywords
+        function = function.func
     if inspect.isfunction(function) or inspect.ismethod(function):
         try:
             inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)

@@ -142,7 +142,7 @@ async def test_each_step_is_a_span_around_its_function(serve, monkeypatch):
         await operation().step(f"mail:{name}", Target(TimeoutError()))
 
     await serve(handler)()
-    ship, mail = exporter.get_finished_spans()
+    ship, mail = [span for span in exporter.get_finished_spans() if span.name.startswith("step ")]
     assert ship.attributes["idempotency.step"] == "ship:17"
     assert mail.attributes["idempotency.step"] == "mail:step ship"
     assert ship.status.is_ok
