@@ -4,10 +4,12 @@ Every function does next to nothing, so the figures are the whole cost of a call
 The servers' own CPU is not counted.
 """
 
+import asyncio
 import contextlib
 import gc
 import inspect
 import os
+import sys
 import time
 import uuid
 import warnings
@@ -130,6 +132,8 @@ async def compare(title, contenders, rounds, count, *, modes=("first", "repeat")
 
 def measure(run, rounds, redis_url, *, small):
     warnings.simplefilter("ignore")
+    if run is asyncio.run:
+        sys.modules["uvloop"] = None  # The thread behind sync guards would use it.
     count = 50 if small else 300
     run(
         compare(

@@ -7,9 +7,11 @@ in a child process, because a fork copies no thread.
 import _thread
 import asyncio
 import atexit
+import contextlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 from idempotency._engine.crossing import Crossing, gevent_monkey
 from idempotency._engine.engine import SHUTDOWN_GRACE, Engine
@@ -53,16 +55,24 @@ def _real_lock() -> _thread.LockType:
     return monkey.get_original("_thread", "allocate_lock")() if monkey else _thread.allocate_lock()
 
 
+def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
+    """uvloop, where it is installed, takes about a quarter off a sync call. It would not let greenlets run."""
+    if not gevent_monkey():
+        with contextlib.suppress(ImportError):
+            import uvloop
+
+            return uvloop.new_event_loop
+    return asyncio.new_event_loop
+
+
 def _start_loop() -> asyncio.AbstractEventLoop:
     """Under gevent the thread must be a real one, or a function that never yields would stop its own renewals."""
-    started = _real_lock()
+    started, new_loop = _real_lock(), _loop_factory()
     made: list[asyncio.AbstractEventLoop | Exception] = []
 
     def serve() -> None:
         try:
-            made.append(
-                loop := asyncio.new_event_loop()
-            )  # gevent ties the loop's sockets to the thread that made them.
+            made.append(loop := new_loop())  # gevent ties the loop's sockets to the thread that made them.
         except Exception as error:
             return made.append(error)
         finally:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from idempotency._core import results
@@ -18,7 +19,6 @@ from idempotency._http.request.identify import caller_name, checked_key
 from idempotency._http.response.problems import Refusal
 
 _JSON = b"application/json"
-_NO_PAYLOAD = b"c"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -62,7 +62,7 @@ class Claims:
         record = Record(
             "running",
             key,
-            fingerprint.fingerprint(CALL, self.name, b"", _form(payload)),
+            _without_payload(self.name) if payload is None else _with_payload(self.name, payload),
             CALL,
             self.name,
             b"",
@@ -82,9 +82,12 @@ def _text(value: object) -> object:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _form(payload: bytes | None) -> bytes:
-    if payload is None:
-        return _NO_PAYLOAD
-    if len(payload) > fingerprint.MAX_PARSED:
-        return fingerprint.large_body(_JSON, [payload])[1]
-    return fingerprint.small_body(_JSON, payload)[1]
+@lru_cache(maxsize=1024)
+def _without_payload(name: str) -> bytes:
+    return fingerprint.fingerprint(CALL, name, b"", fingerprint.chosen_body(b"")[1])
+
+
+def _with_payload(name: str, payload: bytes) -> bytes:
+    is_large = len(payload) > fingerprint.MAX_PARSED
+    _, plain = fingerprint.large_body(_JSON, [payload]) if is_large else fingerprint.small_body(_JSON, payload)
+    return fingerprint.fingerprint(CALL, name, b"", plain)

@@ -127,6 +127,9 @@ async def test_id_and_fingerprint_are_as_documented():
     name = sha256(b"11:idempotency0:12:guard:payoutm1").hexdigest()[:32]
     digest = sha256(b'11:CALL payout0:j{"a":1,"b":2.5}').digest()[:16]
     assert (await read(backend_in(store), name)).record.fingerprint == digest
+    guarded(lambda key: None, store, name="bare")("m1")
+    bare = await read(backend_in(store), sha256(b"11:idempotency0:10:guard:barem1").hexdigest()[:32])
+    assert bare.record.fingerprint == sha256(b"9:CALL bare0:c").digest()[:16]
     page = (ROOT / "docs/storage.md").read_text()
     assert name in page
     assert digest.hex() in page

@@ -59,7 +59,8 @@ def test_many_threads_run_each_key_once(store):
     assert sorted(effects) == list(range(50))
 
 
-def test_child_forked_after_first_use_renews_its_lease_and_leaves_the_parent_alone(redis_url):
+@pytest.mark.parametrize("first", ["", "import sys; sys.modules['uvloop'] = None"], ids=["uvloop", "asyncio"])
+def test_child_forked_after_first_use_renews_its_lease_and_leaves_the_parent_alone(redis_url, first):
     code = """
         peek("first")
         if os.fork() == 0:
@@ -67,7 +68,7 @@ def test_child_forked_after_first_use_renews_its_lease_and_leaves_the_parent_alo
             sys.exit()
         print(os.wait()[1], peek("child"), peek("last"))
     """
-    assert run(redis_url, code) == ["in_flight", "0", "in_flight", "ran"]
+    assert run(redis_url, code, first) == ["in_flight", "0", "in_flight", "ran"]
 
 
 def test_prefork_pool_runs_each_key_once_and_passes_refusals_on(redis_url):
