@@ -33,6 +33,8 @@ class Watch:
         self, scope: Scope, receive: Receive, send: Send, see_app: Callable[[Scope], None]
     ) -> tuple[Receive, Send]:
         """Recovery needs the app's connections, so it starts after the app has, and stops before the app does."""
+        # An app further in will name itself in the scope, and a run that started there would not pass the middleware.
+        scope = dict(scope)
 
         async def stop_first() -> Message:
             message = await receive()
