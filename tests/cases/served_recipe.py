@@ -1,4 +1,4 @@
-"""The app from docs/exactly-once.md, with a short lease, and a fault at the point that FAULT names."""
+"""The app without SQLAlchemy from docs/exactly-once.md, with a short lease, and the fault that FAULT names."""
 
 import functools
 import os
@@ -32,4 +32,4 @@ page = (Path(__file__).parents[2] / "docs/exactly-once.md").read_text()
 os.chdir(os.environ["DIRECTORY"])
 sqlite3.connect = functools.partial(sqlite3.connect, factory=Faulty)
 idempotency.Policy = functools.partial(idempotency.Policy, lease=1)
-exec(re.search(r"```python\n(.*?)```", page, re.S)[1])
+exec(re.search(r"## Without SQLAlchemy.*?```python\n(.*?)```", page, re.S)[1])

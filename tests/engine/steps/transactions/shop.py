@@ -4,7 +4,7 @@ import asyncio
 import inspect
 
 import pytest
-from sqlalchemy import NullPool, create_engine, func, make_url, select
+from sqlalchemy import create_engine, func, make_url, select
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from sqlalchemy.util import await_only
@@ -46,8 +46,8 @@ class Shop:
     def __init__(self, kind, url, is_async):
         self.kind, self.url, self.is_async = kind, url, is_async
         self.errors = []
-        self._engines = []
-        self.admin = create_engine(with_driver(url, SYNC_DRIVERS), poolclass=NullPool)
+        self.admin = create_engine(with_driver(url, SYNC_DRIVERS))
+        self._engines = [self.admin]
         Base.metadata.create_all(self.admin)
         self.engine = self.new_engine()
 
