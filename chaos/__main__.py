@@ -15,7 +15,8 @@ from chaos.run import Options, run
 from chaos.steps import checker as steps_checker
 from chaos.steps.run import run as run_with_steps
 
-BROKEN_BUILDS = ("no-middleware", "no-version-check", "no-step-start")
+BROKEN_STEPS = ("no-step-start", "eager-recovery")
+BROKEN_BUILDS = ("no-middleware", "no-version-check", *BROKEN_STEPS)
 
 
 def parse():
@@ -44,7 +45,7 @@ def parse():
         parser.error("the no-version-check build changes a Redis script, so it needs --store redis")
     if options.steps and options.failover:
         parser.error("--failover works only without --steps")
-    if options.build in BROKEN_BUILDS and options.steps != (options.build == "no-step-start"):
+    if options.build in BROKEN_BUILDS and options.steps != (options.build in BROKEN_STEPS):
         parser.error(f"the {options.build} build works only {'without' if options.steps else 'with'} --steps")
     if keep and keep.exists():
         parser.error(f"{keep} exists. Name a new directory")

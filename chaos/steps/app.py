@@ -17,6 +17,7 @@ import idempotency.sqlalchemy  # noqa: F401  An app imports it for its receipts 
 from chaos.steps.outside import Outside
 from chaos.workers import serve
 from idempotency import Done, IdempotencyMiddleware, NotDone, Policy, open_store, operation, recovering
+from idempotency._core import schedule
 from idempotency._engine.run import Run
 
 LEASE = float(os.environ["CHAOS_LEASE"])
@@ -98,7 +99,7 @@ async def tenant(request):
 
 
 def forget_step_starts():
-    """Make this process the broken build: the records that it writes leave out every step that is still running."""
+    """Make this process a broken build: the records that it writes leave out every step that is still running."""
     wanted = Run._wanted
 
     def without_starts(run, now):
@@ -108,7 +109,15 @@ def forget_step_starts():
     Run._wanted = without_starts
 
 
+def recover_everything():
+    """Make this process a broken build: recovery also runs a checkout in which nothing has taken effect."""
+    assert hasattr(schedule, "may_take_new_steps"), "the rule has been renamed, so this no longer removes it"
+    schedule.may_take_new_steps = lambda record: True
+
+
 def build(variant):
+    if variant == "eager-recovery":
+        recover_everything()
     if variant == "no-step-start":
         forget_step_starts()
     return IdempotencyMiddleware(

@@ -201,7 +201,7 @@ class CheckoutHistory(History):
         return Done(result=result) if result else NotDone()
 
     async def command(self, truth, action):
-        if action in ("redeliver", "discard", "erase"):
+        if action in ("redeliver", "discard") or (action == "erase" and self.has_caller):
             return await super().command(truth, action)
         cases, targets, options = self.operator, self.targets[truth.name], {"by": "model", "force": action == "force"}
         with contextlib.suppress(ConflictError, NotFoundError, StoreError):

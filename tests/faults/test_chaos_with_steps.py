@@ -32,6 +32,11 @@ def test_build_that_does_not_store_a_steps_start_is_caught(tmp_path):
     assert "duplicate effect" in breaches(asyncio.run(run(options, tmp_path)))
 
 
+def test_build_whose_recovery_starts_a_failed_purchase_is_caught(tmp_path):
+    options = Options(steps=True, build="eager-recovery", operations=200, faults=2, workers=1, clients=20)
+    assert "started by recovery" in breaches(asyncio.run(run(options, tmp_path)))
+
+
 def test_checker_imports_nothing():
     tree = ast.parse(Path(checker.__file__).read_text())
     assert not [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
