@@ -23,8 +23,15 @@ __all__ = ["AsyncRetryTransport", "NextStep", "RetryTransport", "next_step"]
 class RetryTransport(httpx.BaseTransport):
     """Gives each POST and PATCH a key, unless it has one, and sends it again while that is safe.
 
-    `transport` does the sending, and must be of the client's library. `max_tries` includes the first try, `deadline`
-    covers all tries and waits, and `backoff` is the longest first wait, which doubles from then on.
+    Pass it as the `transport` of an httpx or httpx2 `Client`. Durations are seconds or a `timedelta`.
+
+    Args:
+        transport: The transport that does the sending. It must be of the client's library, whose default one is used
+            if none is given.
+        max_tries: The most tries in one call, the first included. Keep it below the server's `max_attempts`.
+        deadline: The time for all tries and waits. The client's timeouts are cut to what is left of it.
+        backoff: The longest first wait. Waits are random, under a bound that doubles up to 30 seconds.
+        header: The request header that holds the key.
     """
 
     def __init__(
@@ -41,6 +48,11 @@ class RetryTransport(httpx.BaseTransport):
         self._lock = threading.Lock()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
+        """Send a request, as often as is safe and needed. The client calls this.
+
+        Args:
+            request: The request, to which a key is added if it needs one.
+        """
         call = Call(request, self._settings)
         with self._lock:
             if self._transport is None:  # Only a request shows which library the client is from.
@@ -49,6 +61,7 @@ class RetryTransport(httpx.BaseTransport):
         return tenacity.Retrying(**call.schedule(), before_sleep=self._discard)(self._try, call)
 
     def close(self) -> None:
+        """Close the inner transport. The client calls this."""
         if self._transport is not None:
             self._transport.close()
 
@@ -74,7 +87,7 @@ class RetryTransport(httpx.BaseTransport):
 
 
 class AsyncRetryTransport(httpx.AsyncBaseTransport):
-    """`RetryTransport` for an `AsyncClient`."""
+    """The same as `RetryTransport`, with the same arguments, for an `AsyncClient`."""
 
     def __init__(
         self,
@@ -89,6 +102,7 @@ class AsyncRetryTransport(httpx.AsyncBaseTransport):
         self._transport = transport
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        """The same as `RetryTransport.handle_request`, for an `AsyncClient`."""
         call = Call(request, self._settings)
         if self._transport is None:
             self._transport = call.library.AsyncHTTPTransport()
@@ -96,6 +110,7 @@ class AsyncRetryTransport(httpx.AsyncBaseTransport):
         return await tenacity.AsyncRetrying(**call.schedule(), before_sleep=self._discard)(self._try, call)
 
     async def aclose(self) -> None:
+        """Close the inner transport. The client calls this."""
         if self._transport is not None:
             await self._transport.aclose()
 
@@ -123,7 +138,8 @@ class AsyncRetryTransport(httpx.AsyncBaseTransport):
 def next_step(response_or_exception: Any) -> NextStep:
     """What is safe to do after a call, judged over all its tries and redirects.
 
-    Takes a response of httpx or httpx2, or the exception that the call raised.
+    Args:
+        response_or_exception: A response of httpx or httpx2, or the exception that the call raised.
     """
     result = response_or_exception
     if isinstance(result, BaseException):

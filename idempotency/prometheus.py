@@ -106,7 +106,11 @@ class Metrics:
         return name if name in self._step_names else "(other)"
 
     async def endpoint(self, request: Request) -> Response:
-        """For `app.add_route("/metrics", metrics.endpoint)`. With PROMETHEUS_MULTIPROC_DIR, it covers every worker."""
+        """For `app.add_route("/metrics", metrics.endpoint)`. With PROMETHEUS_MULTIPROC_DIR, it covers every worker.
+
+        Args:
+            request: The scrape. Its `Accept` header chooses the format.
+        """
         self._cases.loop = asyncio.get_running_loop()
         registry = self._registry
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:

@@ -24,11 +24,18 @@ _MOVED = (301, 307, 308)
 
 
 class NextStep(StrEnum):
+    """What is safe to do after a call. Each member is equal to the string that a refusal has in `next`."""
+
     PROCEED = "proceed"
+    """It took effect, now or earlier. Move on."""
     RETRY = "retry"
+    """It has not finished, but it still can. Send it later with the same key."""
     FIX_REQUEST = "fix_request"
+    """It did not take effect, and the same request would not either."""
     CHECK = "check"
+    """It may have taken effect. Find out, and never send it with a new key."""
     HAND_OVER = "hand_over"
+    """The server will not run it until an operator acts. Give them the key."""
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,11 @@ class Operation:
         return SyncOperation(self, self._run)
 
     def derive(self, name: str) -> str:
-        """A key to pass downstream for the effect `name`. Every attempt gets the same, even if the record was lost."""
+        """A UUID to pass downstream as an idempotency key. Every attempt gets the same, even if the record was lost.
+
+        Args:
+            name: The effect that the key is for, such as a step's name. Each name gives another key.
+        """
         return derived_key(self.id, name)
 
     async def note(self, /, **facts: Any) -> None:
@@ -80,6 +84,9 @@ class Operation:
 
         Raises StoreError if they could not be stored, and ConflictError if the operation is no longer ours or
         has been erased.
+
+        Args:
+            facts: Values that fit into JSON. Each replaces an earlier one of its name. Notes may take 16 KiB in all.
         """
         await Place(self._run.keeper.loop).on_loop(_note(self._run, facts))
 

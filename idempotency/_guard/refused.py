@@ -22,7 +22,10 @@ _DETAILS = {
 class Refused(Exception):
     """A guarded call has no result to give. It can be pickled, and its words are those of the HTTP contract.
 
-    Attributes:
+    Each argument but `message` is also an attribute.
+
+    Args:
+        message: The code, and a sentence for people.
         code: Why, such as "in_flight", "outcome_unknown", "parked" or "key_invalid".
         next: The next step. "retry" means put the message back, and never acknowledge it. After "check", "hand_over"
             and "fix_request" another delivery changes nothing until a person acts, so set the message aside.

@@ -44,7 +44,17 @@ def open_store(
     encryption_keys: Sequence[str | bytes] = (),
     min_replicas: int = 0,
 ) -> Store:
-    """The store that a URL names. Nothing connects until it is used."""
+    """The store that a URL names. Nothing connects until it is used.
+
+    Args:
+        url: Such as `redis://host:6379/0`, `redis+cluster://`, `redis+sentinel://`, `postgresql://`,
+            `sqlite:///file.db` or `memory://`. Each store opened from `memory://` is new and empty.
+        prefix: Separates services that share a store. Under a new prefix every key runs again.
+        timeout: How long each command may take, in seconds or as a `timedelta`. Past it, a keyed request gets 503.
+        encryption_keys: Random secrets of 32 characters or more. The first encrypts records, and all of them decrypt.
+            They need the `encryption` extra. By default records are not encrypted.
+        min_replicas: How many Redis replicas must have a claim before the handler runs.
+    """
     if not isinstance(url, str):
         raise TypeError(f"store must be a URL or a store, not {type(url).__name__}. Wrap a client in RedisStore.")
     scheme, separator, rest = url.strip().partition("://")

@@ -14,6 +14,13 @@ class RedisStore(Store):
 
     The store opens connections of its own, so the client's pool size, retries, timeouts and decoding don't affect
     it, and it never closes the client.
+
+    Args:
+        client: A `Redis`, a `RedisCluster`, or what `Sentinel.master_for` returns.
+        prefix: As for `open_store`.
+        timeout: As for `open_store`.
+        encryption_keys: As for `open_store`.
+        min_replicas: As for `open_store`.
     """
 
     def __init__(
