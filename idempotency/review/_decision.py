@@ -1,0 +1,102 @@
+"""What a person asks for in a form, and the call to `Cases` that it stands for."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from starlette.exceptions import HTTPException
+
+from idempotency._cases.case import Case, Change
+from idempotency._cases.settling import result_from, revision
+from idempotency._core.identity import digest
+from idempotency._engine.reconciling import MAX_NAME, MAX_REASON, storable
+from idempotency.review._visit import Visit
+
+
+def stamp(case: Case, action: str) -> str:
+    """A form carries this, so that it acts only on the case as the person saw it."""
+    assignments = case.assignments if action == "assign" else ()
+    return digest(f"{case.id} {revision(case)} {assignments}".encode()).hex()
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: str
+    step: str | None = None
+    reason: str = ""
+    to: str | None = None
+    result: Any = None
+    in_bulk: bool = False
+
+    @classmethod
+    def read(cls, visit: Visit, *, in_bulk: bool = False) -> tuple[Self, dict[str, str]]:
+        """The decision, and what is wrong with the fields of a posted form, by their names."""
+        action, step = visit.field("action"), visit.field("step")
+        if action not in ("confirm", "release", "discard", "assign"):
+            raise HTTPException(400, "There is no such action.")
+        if step and (in_bulk or action not in ("confirm", "release") or not step.strip()):
+            raise HTTPException(400, "That can't be done to a step.")
+        reason, to = visit.field("reason").replace("\r\n", "\n").strip(), visit.field("to").strip()
+        mistakes, result = {}, None
+        if step and action == "confirm":
+            try:
+                result = _result(visit.field("kind"), visit.field("result"))
+            except ValueError as error:
+                mistakes["result"] = str(error)
+        if len(to) > MAX_NAME:
+            mistakes["to"] = f"A name can have {MAX_NAME} characters."
+        if not reason and action != "assign":
+            mistakes["reason"] = "Give a reason. It is kept with the case."
+        elif len(reason) > MAX_REASON:
+            mistakes["reason"] = f"A reason can have {MAX_REASON:,} characters, and this has {len(reason):,}."
+        return cls(action, step or None, reason, to or None, result, in_bulk), mistakes if visit.posted else {}
+
+    async def trial(self, visit: Visit, case: Case) -> Change:
+        """What the decision would do. Nothing is written."""
+        # The reason and the assignee are not known yet. Any name but the present assignee's is a change.
+        return await replace(self, reason="trial", to=None if case.assignee else "somebody")._call(visit, case, dry_run=True)
+
+    async def carry_out(self, visit: Visit, case: Case) -> Change:
+        # A browser that leaves cancels its request, which must not come between a write and its event.
+        return await asyncio.shield(self._call(visit, case, dry_run=False))
+
+    def is_latest_in(self, visit: Visit, case: Case) -> bool:
+        """Whether the case's history ends with this very decision, as after a double click."""
+        ours = (storable(visit.reviewer.name, MAX_NAME), self.reason)
+        if self.action == "assign":
+            return any((last.by, last.reason, last.to) == (*ours, self.to) for last in case.assignments[-1:])
+        return any(
+            (last.by, last.reason, last.action, last.step) == (*ours, self.action, self.step)
+            for last in case.settlements[-1:]
+        )
+
+    async def _call(self, visit: Visit, case: Case, *, dry_run: bool) -> Change:
+        cases = visit.cases
+        options: dict[str, Any] = {"by": visit.reviewer.name, "dry_run": dry_run}
+        if self.action == "assign":
+            return await cases.assign(case, to=self.to, reason=self.reason, **options)
+        if self.action == "discard":
+            return await cases.discard(case, reason=self.reason, **options)
+        if self.action == "release":
+            return await cases.release(
+                case, reason=self.reason, step=self.step, unless_succeeded=self.in_bulk, **options
+            )
+        if self.step is not None:
+            options |= {"step": self.step, "result": self.result}
+        return await cases.confirm(case, evidence=self.reason, **options)
+
+
+def _result(kind: str, text: str) -> Any:
+    text = text.strip()
+    if kind == "json":
+        return result_from(text)
+    if kind == "text" and text:
+        return text
+    if kind == "nothing" and not text:
+        return None
+    raise ValueError(
+        {
+            "text": "Enter the result, or choose that the step returns nothing.",
+            "nothing": "You entered a result. Choose text or JSON, or remove it.",
+        }.get(kind, "Choose what kind of result the step returns.")
+    )
