@@ -1,4 +1,5 @@
 # The demo on Redis, and on PostgreSQL with --profile postgres. See docs/demo.md.
+# Each API serves the review page at /review/.
 name: idempotency-demo
 
 x-demo: &demo

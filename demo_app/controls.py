@@ -31,6 +31,12 @@ async def list_charges(key: KeyFilter = None) -> provider.Row:
     return await provider.ledger("charges", key)
 
 
+@router.get("/transfers")
+async def list_transfers(key: KeyFilter = None) -> provider.Row:
+    """The bank's statement: every transfer that a payout made."""
+    return await provider.ledger("transfers", key)
+
+
 @router.get("/mails")
 async def list_mails(key: KeyFilter = None) -> provider.Row:
     """Every mail that a checkout sent."""

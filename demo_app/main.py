@@ -1,14 +1,16 @@
 from fastapi import FastAPI
 from fastapi.responses import RedirectResponse
 
-from demo_app import articles, checkout, controls, payments, settings
+from demo_app import articles, checkout, controls, payments, payouts, settings
 from idempotency import IdempotencyMiddleware, Policy, open_store
 from idempotency.prometheus import Metrics
+from idempotency.review import review_app
 
 app = FastAPI(
     title="Payments demo",
     description="Open **POST /payments**, fill in any `Idempotency-Key`, and execute it twice. The second answer is a "
-    "replay, and **GET /provider/charges** shows one charge. `X-Simulate` makes the provider misbehave.",
+    "replay, and **GET /provider/charges** shows one charge. `X-Simulate` makes the provider misbehave. "
+    "Operations that need a person are on the [review page](/review/).",
     swagger_ui_parameters={"tryItOutEnabled": True},
     lifespan=checkout.lifespan,
 )
@@ -21,8 +23,11 @@ app.add_middleware(
 app.add_route("/metrics", metrics.endpoint, include_in_schema=False)
 app.include_router(payments.router)
 app.include_router(checkout.router)
+app.include_router(payouts.router)
 app.include_router(articles.router)
 controls.install(app)
+# The demo has no sign-in, so everybody is "demo". A real app returns the signed-in person's name, or None.
+app.mount("/review", review_app(store, authorize=lambda request: "demo", on_event=metrics))
 
 
 @app.get("/", include_in_schema=False)

@@ -1,4 +1,4 @@
-"""The outside world: a provider that charges cards, sends mails and publishes articles.
+"""The outside world: a provider that charges cards, transfers money, sends mails and publishes articles.
 
 Each call that it carries out adds a row to a ledger that all workers share, so a handler that ran twice shows as two
 rows. The one repeat that it recognises is a charge under the same reference. It is told the client's key only so that
@@ -21,6 +21,7 @@ CARD_LIMIT = 500_000
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS charges (id, reference, tenant, key, amount, currency);
+CREATE TABLE IF NOT EXISTS transfers (id, reference, tenant, key, amount, currency);
 CREATE TABLE IF NOT EXISTS submissions (id, tenant, key, title, body, duplicate);
 CREATE TABLE IF NOT EXISTS mails (id, reference, tenant, key);
 CREATE TABLE IF NOT EXISTS cancelled (reference PRIMARY KEY);
@@ -79,6 +80,13 @@ async def find_or_cancel(reference: str) -> Row | None:
     return await _call(work)
 
 
+async def transfer(reference: str, tenant: str, key: str, amount: int, currency: str, fault: Fault) -> Row:
+    """Transfer money, even if a transfer has this reference already."""
+    row = (f"tr_{secrets.token_hex(6)}", reference, tenant, key, amount, currency)
+    statement = "INSERT INTO transfers VALUES (?, ?, ?, ?, ?, ?) RETURNING *"
+    return await _call(lambda db: dict(db.execute(statement, row).fetchone()), fault)
+
+
 async def send_mail(reference: str, tenant: str, key: str) -> str:
     """Send a mail, even if one has this reference already, and return its id."""
     row = (f"mail_{secrets.token_hex(6)}", reference, tenant, key)
@@ -108,7 +116,7 @@ async def set_outage(currency: str, down: bool) -> None:
     await _call(lambda db: db.execute(statement, (currency,)).rowcount)
 
 
-async def ledger(table: Literal["charges", "mails", "submissions"], key: str | None) -> Row:
+async def ledger(table: Literal["charges", "transfers", "mails", "submissions"], key: str | None) -> Row:
     """How many rows there are, and the newest hundred."""
 
     def work(db: sqlite3.Connection) -> Row:

@@ -14,6 +14,7 @@ WITHOUT_EXTRAS = """
 import sys
 for name in "fastapi httpx httpx2 tenacity click rich aiohttp uvicorn cryptography prometheus_client psycopg".split():
     sys.modules[name] = None
+sys.modules["jinja2"] = None
 """
 
 
@@ -38,6 +39,13 @@ def test_wheel_holds_only_the_package(installed):
     assert {path.name.partition("-")[0] for path in installed.iterdir()} == {"idempotency", "asgi_idempotency"}
     assert (installed / "idempotency/py.typed").exists()
     assert (installed / "idempotency/stores/_postgres/schema.sql").exists()
+
+
+def test_wheel_holds_the_review_pages_files(installed):
+    def files(root):
+        return {path.name for path in (root / "idempotency/review").rglob("*") if path.suffix in (".html", ".css")}
+
+    assert files(installed) == files(ROOT) > {"style.css", "base.html"}
 
 
 def test_middleware_needs_no_extra(installed, redis_url):
@@ -67,6 +75,13 @@ print(idempotency.__file__)
         ("import idempotency.fastapi", "fastapi"),
         ("import idempotency.client", "client"),
         ("import idempotency.prometheus", "prometheus"),
+        ("import idempotency.review", "review"),
+        (
+            "del sys.modules['click'], sys.modules['rich']; "
+            "sys.argv[1:] = ['review', '--store', 'redis://127.0.0.1:1']; "
+            "from idempotency._cli import main; main()",
+            "review",
+        ),
         ("import idempotency; idempotency.open_store('memory://', encryption_keys=['k' * 32])", "encryption"),
         ("import idempotency; idempotency.open_store('postgresql://127.0.0.1:1/app')", "postgres"),
         ("from idempotency._cli import main; sys.exit(main())", "cli"),

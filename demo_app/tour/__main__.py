@@ -58,7 +58,8 @@ def _invite(url: str) -> None:
     store = '"$IDEMPOTENCY_STORE"' if os.environ.get("IDEMPOTENCY_STORE") else shlex.quote(settings.STORE)
     command = shlex.quote(os.path.relpath(Path(sys.executable).with_name("idempotency")))
     click.echo(f"""
-Swagger UI: {url}/docs
+Review page: {url}/review/
+Swagger UI:  {url}/docs
 
   curl -i {url}/payments -H 'Idempotency-Key: my-key' \\
     -H 'Content-Type: application/json' -d '{{"amount": 1200}}'

@@ -89,9 +89,22 @@ def queue(guide: Guide) -> None:
     guide.say("Ledger: no article reached the provider twice under one key", fg="green")
 
 
+def review(guide: Guide) -> None:
+    key = guide.unique("payout")
+    guide.step("A transfer and three payments time out, and are left for you on the review page")
+    guide.send(guide.payment(key, 84_000, path="/payouts", simulate="timeout"), 504, "unknown")
+    for number in (1, 2, 3):
+        guide.send(guide.payment(guide.unique(f"invoice-{number}"), number * 1450, simulate="timeout"), 504, "unknown")
+    page = guide.api.get("/review/cases", params={"q": key, "caller": "acme"}).raise_for_status()
+    guide.expect("The payout is on the review page", "Outcome unknown</span>" in page.text, True)
+    guide.expect(f"Transfers for {key}", len(guide.rows("transfers", key)), 1)
+    guide.say(f"Ledger: 1 transfer for {key}. See {guide.url}/provider/transfers", fg="green")
+    guide.say("Confirm the payout's step with that transfer's id, and recovery finishes the rest.")
+
+
 async def _state(key: str) -> str:
     async with Cases(open_store(settings.STORE, prefix=settings.PREFIX)) as cases:
         return (await cases.get(key, caller="acme")).state
 
 
-STEPS = (retry, in_flight, checkout, held, queue)
+STEPS = (retry, in_flight, checkout, held, queue, review)

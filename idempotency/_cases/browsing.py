@@ -11,9 +11,14 @@ from dataclasses import dataclass
 
 from idempotency._cases import finding, reading
 from idempotency._cases.case import Case, Status
+from idempotency._cases.changing import as_conflicts, present
 from idempotency._cases.counting import Tally
 from idempotency._cases.filters import Filter
-from idempotency.stores._backend import Backend, Due
+from idempotency._core import schedule
+from idempotency._core.errors import UnreadableError
+from idempotency._core.record import KeptRequest
+from idempotency._engine.records import from_entry, read
+from idempotency.stores._backend import Backend, Due, Entry
 
 PATIENCE = 2.0
 _START = "start"
@@ -35,8 +40,20 @@ class Overview:
     """A count of open cases."""
 
     status: Status
+    """The running operations, and the cases that are left to clients and people."""
+    recovering: Status
+    """The cases that recovery will work on."""
     partial: bool
     """The time ran out, so only the oldest cases were counted, and each count is a lower bound."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PersonalData:
+    """What a record holds that `Case` leaves out."""
+
+    request: KeptRequest | None
+    results: dict[str, bytes]
+    """Each finished step's result, as JSON."""
 
 
 async def page(
@@ -59,17 +76,19 @@ async def page(
 
 
 async def overview(store: Backend, *, patience: float = PATIENCE) -> Overview:
-    """What `Cases.status` returns, for as many of the oldest cases as can be read in time."""
+    """What `Cases.status` counts, in two parts, for as many of the oldest cases as can be read in time."""
     deadline = time.monotonic() + patience
-    tally, partial = Tally(store), False
+    tally, recovering, partial = Tally(store), Tally(store), False
     seen: set[str] = set()
     async with aclosing(reading.indexed(store)) as pages:
         async for entries, is_last in pages:
-            tally.add((place.name, entry) for place, entry in entries if entry and place.name not in seen)
-            seen.update(place.name for place, _ in entries)
+            for (_, name), entry in entries:
+                if entry and name not in seen:
+                    seen.add(name)
+                    (recovering if _is_recovering(store, name, entry) else tally).add([(name, entry)])
             if partial := not is_last and time.monotonic() >= deadline:
                 break
-    return Overview(status=tally.status(), partial=partial)
+    return Overview(status=tally.status(), recovering=recovering.status(), partial=partial)
 
 
 async def holds_a_record(store: Backend, *, patience: float = PATIENCE) -> bool | None:
@@ -89,6 +108,22 @@ async def holds_a_record(store: Backend, *, patience: float = PATIENCE) -> bool 
                 return True
         late = time.monotonic() >= deadline
     return False
+
+
+async def personal_data(store: Backend, name: str) -> PersonalData:
+    """Raises NotFoundError, or ConflictError if the record can't be read."""
+    with as_conflicts():
+        record = present(name, await read(store, name)).record
+    return PersonalData(
+        request=record.request, results={each.name: each.result for each in record.steps if each.result}
+    )
+
+
+def _is_recovering(store: Backend, name: str, entry: Entry) -> bool:
+    try:
+        return schedule.recovery_at(from_entry(store, name, entry), entry.now) is not None
+    except UnreadableError:
+        return False
 
 
 def _unfinished(cases: list[Case], wanted: Filter, reached: Due | None, *, out_of_time: bool) -> Page:

@@ -23,7 +23,7 @@ class Action:
 
     def __init__(self, engine: Engine, kind: Kind, by: str | None, reason: str | None, dry_run: bool = False) -> None:
         self.store = engine.store
-        self.by = storable(by or _whoami(), MAX_NAME)
+        self.by = storable(by or whoami(), MAX_NAME)
         self.reason = storable(reason or "", MAX_REASON)
         self.dry_run = dry_run
         self._kind = kind
@@ -85,7 +85,7 @@ def as_conflicts() -> Iterator[None]:
         raise ConflictError("It keeps changing. Try again.") from None
 
 
-def _whoami() -> str:
+def whoami() -> str:
     try:
         return f"{getpass.getuser()}@{socket.gethostname()}"
     except (KeyError, OSError):  # A container's user may have no name.

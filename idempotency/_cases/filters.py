@@ -12,7 +12,10 @@ STATES = (*OPEN, "running", "released")
 
 
 class Filter:
-    """The filters that `Cases.list` documents, checked and brought into one spelling."""
+    """The filters that `Cases.list` documents, checked and brought into one spelling.
+
+    `recovering` chooses the cases that recovery will work on, or if it is False those that it leaves to people.
+    """
 
     def __init__(
         self,
@@ -25,6 +28,7 @@ class Filter:
         assignee: str | None = None,
         search: str | None = None,
         older_than: float | timedelta | None = None,
+        recovering: bool | None = None,
     ) -> None:
         self.state = None if state is None else state.strip().lower()
         if self.state not in (None, *STATES):
@@ -34,6 +38,7 @@ class Filter:
         self.route = None if route is None else endpoint(route)
         self.caller = caller
         self.search = search
+        self._recovering = recovering
         self._sought = None if search is None else unquoted(search).casefold()
         self._cause, self._where, self._assignee = (
             None if text is None else _folded(text) for text in (cause, where, assignee)
@@ -50,6 +55,7 @@ class Filter:
         return (
             (age or 0) >= self._least_age
             and self.caller in (None, case.caller)
+            and self._recovering in (None, case.recovery_at is not None)
             and (self._cause is None or self._cause == _folded(case.cause))
             and (self._where is None or self._where == _folded(case.where))
             and (self._assignee is None or self._assignee == _folded(case.assignee or ""))

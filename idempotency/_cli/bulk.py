@@ -11,8 +11,9 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from idempotency._cases.case import Case, Change
 from idempotency._cases.cases import Cases
+from idempotency._cases.wording import counted
 from idempotency._cli.options import Shared
-from idempotency._cli.output import Exit, complain, counted, emit, named, say
+from idempotency._cli.output import Exit, complain, emit, named, say
 from idempotency._cli.store import open_cases, say_if_empty
 from idempotency._core.casework import HoldsSuccessError
 from idempotency._core.errors import ConflictError, NotFoundError

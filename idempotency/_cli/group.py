@@ -6,9 +6,11 @@ from typing import Any, NoReturn
 
 import click
 
+from idempotency._cases.wording import printable
 from idempotency._cli import look, settle, upkeep
 from idempotency._cli.doctor import doctor
-from idempotency._cli.output import Exit, complain, printable
+from idempotency._cli.output import Exit, complain
+from idempotency._cli.review import review
 from idempotency._cli.schema import print_schema
 from idempotency._core.errors import ConflictError, NotFoundError, StoreError
 from idempotency._gateway.command import gateway
@@ -82,5 +84,5 @@ def cli(context: click.Context, /, **_: object) -> None:
         context.call_on_close(lambda: logger.removeHandler(handler))
 
 
-for _command in (*look.COMMANDS, *settle.COMMANDS, *upkeep.COMMANDS, doctor, print_schema, gateway):
+for _command in (*look.COMMANDS, *settle.COMMANDS, *upkeep.COMMANDS, doctor, print_schema, review, gateway):
     cli.add_command(_command)

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from idempotency._cases.case import OPEN, Attempt, Case, Status, Step
+from idempotency._cases.wording import age, counted, moment
 from idempotency._cli.options import (
     Shared,
     caller_option,
@@ -15,7 +16,7 @@ from idempotency._cli.options import (
     shared_options,
     words,
 )
-from idempotency._cli.output import Exit, age, counted, emit, fields, moment, say, table
+from idempotency._cli.output import Exit, emit, fields, say, table
 from idempotency._cli.store import open_cases, say_if_empty
 
 _PAGE = 50

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from idempotency._cases.case import Case
+from idempotency._cases.wording import printable
 
 _STYLES = {
     **dict.fromkeys(("unknown", "unreadable"), "red"),
@@ -31,12 +32,6 @@ class Exit(enum.IntEnum):
     STORE = 5
     NO_ANSWER = 6
     INTERRUPTED = 130
-
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
 def say(text: str = "", *, err: bool = False) -> None:
@@ -107,24 +102,5 @@ def _style(heading: str, cell: str) -> str:
     return _STYLES.get(cell, "") if heading in ("State", "Outcome") else ""
 
 
-def age(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    minutes, second = divmod(max(0, int(seconds)), 60)
-    hours, minute = divmod(minutes, 60)
-    days, hour = divmod(hours, 24)
-    if hours:
-        return f"{days}d {hour}h" if days else f"{hour}h {minute}m"
-    return f"{minute}m {second}s" if minutes else f"{second}s"
-
-
-def moment(time: datetime | None) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S UTC") if time else ""
-
-
 def named(case: Case) -> str:
     return f"{case.id} (key {case.key!r})" if case.key else case.id
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from idempotency._cases.case import Case, Change
 from idempotency._cases.cases import Cases
 from idempotency._cases.settling import result_from
+from idempotency._cases.wording import counted
 from idempotency._cli import bulk
 from idempotency._cli.options import (
     Shared,
@@ -29,7 +30,7 @@ from idempotency._cli.options import (
     stack,
     words,
 )
-from idempotency._cli.output import Exit, complain, counted, say
+from idempotency._cli.output import Exit, complain, say
 from idempotency._cli.store import open_cases
 from idempotency._core.verdicts import Done, NotDone, Reconcile, StillUnknown
 from idempotency._engine.operation import Operation

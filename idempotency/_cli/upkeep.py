@@ -7,6 +7,7 @@ import click
 
 from idempotency._cases.case import Change
 from idempotency._cases.cases import Cases
+from idempotency._cases.wording import counted
 from idempotency._cli import bulk
 from idempotency._cli.options import (
     Shared,
@@ -22,7 +23,7 @@ from idempotency._cli.options import (
     where_option,
     words,
 )
-from idempotency._cli.output import counted, emit, say
+from idempotency._cli.output import emit, say
 from idempotency._cli.store import open_cases, say_if_empty
 
 

@@ -49,7 +49,8 @@ async def admit(request: Request, authorize: Authorize) -> Reviewer:
     """The person who may make this request. Raises HTTPException for everybody else."""
     _refuse_other_sites(request)
     # A sync function may wait for a database, so it is kept off the event loop.
-    answer = authorize(request) if inspect.iscoroutinefunction(authorize) else await run_in_threadpool(authorize, request)
+    is_async = inspect.iscoroutinefunction(authorize)
+    answer = authorize(request) if is_async else await run_in_threadpool(authorize, request)
     if inspect.isawaitable(answer):
         answer = await answer
     if not answer:
@@ -68,7 +69,7 @@ def _refuse_other_sites(request: Request) -> None:
         if site in ("cross-site", "same-site") and headers.get("sec-fetch-mode") != "navigate":
             raise HTTPException(403, "Other sites can link to this page, but can't read it.")
     elif site is not None:
-        if site != "same-origin":
+        if site not in ("same-origin", "none"):  # "none" is the person's own doing, such as a reload.
             raise HTTPException(403, "This form came from another site, so nothing was changed.")
     # Browsers leave Sec-Fetch-Site out on plain HTTP, except to localhost.
     elif not (host := headers.get("host")) or headers.get("origin", "").partition("://")[2].lower() != host.lower():

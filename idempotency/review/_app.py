@@ -4,7 +4,8 @@ All pages are in one folder and link to each other relatively. So they work unde
 removes without telling the app.
 """
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from importlib.resources import files
 from urllib.parse import quote
 
@@ -58,8 +59,8 @@ class ReviewApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            # A router without routes runs the lifespan, which closes the store at its end, and refuses WebSockets.
-            return await Router(lifespan=lambda app: self._cases)(scope, receive, send)  # type: ignore[arg-type,return-value]
+            # A router without routes runs the lifespan, and refuses WebSockets.
+            return await Router(lifespan=self._lifespan)(scope, receive, send)
         try:
             response = await self._answer(Request(scope, receive))
         except HTTPException as refusal:
@@ -68,6 +69,12 @@ class ReviewApp:
             return
         response.headers.update(HEADERS)
         await response(scope, receive, send)
+
+    @asynccontextmanager
+    async def _lifespan(self, app: object) -> AsyncIterator[None]:
+        """Only a page that is served by itself gets a lifespan. Its end closes the store."""
+        async with self._cases:
+            yield
 
     async def _answer(self, request: Request) -> Response:
         reviewer = await admit(request, self._authorize)

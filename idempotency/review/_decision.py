@@ -7,16 +7,20 @@ from typing import Any, Self
 from starlette.exceptions import HTTPException
 
 from idempotency._cases.case import Case, Change
-from idempotency._cases.settling import result_from, revision
+from idempotency._cases.settling import result_from
 from idempotency._core.identity import digest
 from idempotency._engine.reconciling import MAX_NAME, MAX_REASON, storable
 from idempotency.review._visit import Visit
 
 
 def stamp(case: Case, action: str) -> str:
-    """A form carries this, so that it acts only on the case as the person saw it."""
-    assignments = case.assignments if action == "assign" else ()
-    return digest(f"{case.id} {revision(case)} {assignments}".encode()).hex()
+    """A form carries this, so that it acts only on the case as the person saw it.
+
+    It covers what their evidence was about. A refused retry or an assignment changes none of that.
+    """
+    steps = [(step.name, step.state, step.started) for step in case.steps]
+    judged = case.attempt_id, case.state, case.response_status, case.settlements, steps
+    return digest(repr((case.id, case.assignments if action == "assign" else judged)).encode()).hex()
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,12 @@ class Decision:
     async def trial(self, visit: Visit, case: Case) -> Change:
         """What the decision would do. Nothing is written."""
         # The reason and the assignee are not known yet. Any name but the present assignee's is a change.
-        return await replace(self, reason="trial", to=None if case.assignee else "somebody")._call(visit, case, dry_run=True)
+        trial = replace(self, reason="trial", to=None if case.assignee else "somebody")
+        return await _call(trial, visit, case, dry_run=True)
 
     async def carry_out(self, visit: Visit, case: Case) -> Change:
         # A browser that leaves cancels its request, which must not come between a write and its event.
-        return await asyncio.shield(self._call(visit, case, dry_run=False))
+        return await asyncio.shield(_call(self, visit, case, dry_run=False))
 
     def is_latest_in(self, visit: Visit, case: Case) -> bool:
         """Whether the case's history ends with this very decision, as after a double click."""
@@ -70,20 +75,21 @@ class Decision:
             for last in case.settlements[-1:]
         )
 
-    async def _call(self, visit: Visit, case: Case, *, dry_run: bool) -> Change:
-        cases = visit.cases
-        options: dict[str, Any] = {"by": visit.reviewer.name, "dry_run": dry_run}
-        if self.action == "assign":
-            return await cases.assign(case, to=self.to, reason=self.reason, **options)
-        if self.action == "discard":
-            return await cases.discard(case, reason=self.reason, **options)
-        if self.action == "release":
-            return await cases.release(
-                case, reason=self.reason, step=self.step, unless_succeeded=self.in_bulk, **options
-            )
-        if self.step is not None:
-            options |= {"step": self.step, "result": self.result}
-        return await cases.confirm(case, evidence=self.reason, **options)
+
+async def _call(decision: Decision, visit: Visit, case: Case, *, dry_run: bool) -> Change:
+    cases = visit.cases
+    options: dict[str, Any] = {"by": visit.reviewer.name, "dry_run": dry_run}
+    if decision.action == "assign":
+        return await cases.assign(case, to=decision.to, reason=decision.reason, **options)
+    if decision.action == "discard":
+        return await cases.discard(case, reason=decision.reason, **options)
+    if decision.action == "release":
+        return await cases.release(
+            case, reason=decision.reason, step=decision.step, unless_succeeded=decision.in_bulk, **options
+        )
+    if decision.step is not None:
+        options |= {"step": decision.step, "result": decision.result}
+    return await cases.confirm(case, evidence=decision.reason, **options)
 
 
 def _result(kind: str, text: str) -> Any:

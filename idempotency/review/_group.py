@@ -55,12 +55,12 @@ async def act(visit: Visit) -> Response:
         mistakes["case"] = "Tick at least one case."
     if mistakes:
         return await _preview(visit, decision, mistakes)
-    await _matching(visit, limit=1)  # A bad filter or a store that is down gets its own page, before any change.
+    await _matching(visit, 1)  # A bad filter or a store that is down gets its own page, before any change.
     # The header keeps nginx from holding the progress back.
     return StreamingResponse(_run(visit, decision, chosen), media_type="text/html", headers={"x-accel-buffering": "no"})
 
 
-async def _matching(visit: Visit, limit: int = MOST) -> browsing.Page:
+async def _matching(visit: Visit, limit: int) -> browsing.Page:
     try:
         return await browsing.page(visit.store, _search.wanted(visit), limit=limit, after=visit.field("after") or None)
     except ValueError as mistake:
@@ -80,7 +80,7 @@ async def _preview(visit: Visit, decision: Decision, mistakes: dict[str, str]) -
         ticked = choice in ticked_before if visit.posted else not (decision.action == "confirm" and case.steps)
         return Row(case, choice, ticked, refusal)
 
-    page = await _matching(visit)
+    page = await _matching(visit, MOST)
     rows = [each for batch in _batches(page.cases) for each in await asyncio.gather(*map(row, batch))]
     return visit.page(
         "group.html",
@@ -105,7 +105,7 @@ async def _run(visit: Visit, decision: Decision, chosen: dict[str, str]) -> Asyn
             break
     try:
         shown = set(visit.field("shown").split())
-        others = [case for case in (await _matching(visit)).cases if case.id not in shown]
+        others = [case for case in (await _matching(visit, MOST)).cases if case.id not in shown]
     except StoreError:
         others = None
     yield visit.html(
@@ -125,20 +125,28 @@ async def _change(visit: Visit, decision: Decision, name: str, seen: str) -> Res
     try:
         case = await visit.case(name)
         key = case.key
-        if stamp(case, decision.action) != seen:
-            if decision.is_latest_in(visit, case):
-                return Result(name, key, "repeated")
-            return Result(name, key, "passed", "It changed after the preview.")
-        if (await decision.carry_out(visit, case)).changed:
+        why = await _try(visit, decision, case, seen)
+        if why is None:
             return Result(name, key, "changed")
-        return Result(name, key, "passed", "There was nothing to do.")
-    except ConflictError as error:
-        return Result(name, key, "passed", str(error))
+        # After a double click, the other run may have changed the case since this one read it.
+        if decision.is_latest_in(visit, await visit.case(name)):
+            return Result(name, key, "repeated")
+        return Result(name, key, "passed", why)
     except NotFoundError:
         return Result(name, key, "passed", "It is no longer in the store.")
     except StoreError as error:
         logger.error("The review page could not change operation %r: %s", name, error)
         return Result(name, key, "unsure", "The store failed. This one may or may not have been changed.")
+
+
+async def _try(visit: Visit, decision: Decision, case: Case, seen: str) -> str | None:
+    """Change the case, or else say why not."""
+    if stamp(case, decision.action) != seen:
+        return "It changed after the preview."
+    try:
+        return None if (await decision.carry_out(visit, case)).changed else "There was nothing to do."
+    except ConflictError as error:
+        return str(error)
 
 
 def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:

@@ -8,7 +8,7 @@ import msgspec
 from starlette.responses import Response
 
 from idempotency._cases import browsing
-from idempotency._cases.case import Case
+from idempotency._cases.case import OPEN, Case
 from idempotency._cases.filters import Filter
 from idempotency._core.errors import ConflictError
 from idempotency._engine.reporter import logger
@@ -21,25 +21,24 @@ _LONGEST_SHOWN = 100_000
 
 async def overview(visit: Visit) -> Response:
     found = await browsing.overview(visit.store)
-    waiting = [group for group in found.status.groups if not group.recovering]
-    counts: Counter[str] = Counter()
-    for group in waiting:
-        counts[group.state] += group.count
+    waiting = found.status.groups
+    counts = Counter({state: count for state in OPEN if (count := found.status.counts[state])})
+    anything = any(found.status.counts.values()) or found.recovering.groups
     oldest = await browsing.page(visit.store, Filter(recovering=False), limit=1, patience=0.2) if waiting else None
     return visit.page(
         "overview.html",
         found=found,
         waiting=waiting,
         counts=counts,
-        recovering=[group for group in found.status.groups if group.recovering],
+        recovering=found.recovering.groups,
         oldest=oldest.cases[0] if oldest and oldest.cases else None,
-        empty=not any(found.status.counts.values()) and await browsing.holds_a_record(visit.store) is False,
+        empty=not anything and await browsing.holds_a_record(visit.store) is False,
         unset=_search.NONE,
     )
 
 
 async def list_cases(visit: Visit) -> Response:
-    shared = {"filters": _search.given(visit), "unset": _search.NONE}
+    shared: dict[str, Any] = {"filters": _search.given(visit), "unset": _search.NONE}
     try:
         page = await browsing.page(visit.store, _search.wanted(visit), after=visit.field("after") or None)
     except ValueError as mistake:

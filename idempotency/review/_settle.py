@@ -59,5 +59,8 @@ async def _form(visit: Visit, decision: Decision, case: Case, mistakes: dict[str
 async def _not_taken(visit: Visit, decision: Decision, why: str) -> Response:
     case = await visit.case()
     if decision.is_latest_in(visit, case):
-        return await case_page(visit, case, note="You have already done this. Sending it again changed nothing.")
+        note = "You have already done this. Sending it again changed nothing."
+        if decision.step and decision.action == "confirm":
+            note += " The step keeps the result that you entered first."
+        return await case_page(visit, case, note=note)
     return await case_page(visit, case, 409, refusal=why)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from idempotency._cases import filters
 from idempotency._cases.case import Case, Group, Step
 from idempotency._cases.wording import moment
+from idempotency._core.identity import CALL
 
 STATES = {
     "unknown": "Outcome unknown",
@@ -83,7 +84,7 @@ GROUP_EFFECTS = {
         ["Each case is closed, and senders who try again are refused.", "Kept requests are deleted."],
         ["Nothing is undone or refunded, and you can't reopen them."],
     ),
-    "assign": Effects(["The cases show this name, and can be filtered by it. Nobody is notified by this page."], []),
+    "assign": Effects(["The cases show this name, and can be found by it. This page notifies nobody."], []),
 }
 
 
@@ -106,8 +107,18 @@ def cause(text: str) -> str:
     return "The app hit an error" if text.isidentifier() else text.capitalize()
 
 
+def request(case: Case) -> str:
+    return f"Function {case.path}" if case.method == CALL else f"{case.method} {case.path}".strip()
+
+
 def group_advice(group: Group) -> str:
-    return "Nothing for now" if group.recovering else _FOR_GROUPS.get(group.state, "")
+    return _FOR_GROUPS[group.state]
+
+
+def was_entered_by_hand(case: Case, step: Step) -> bool:
+    """Whether a finished step's result came from a person, and so may hold a typing mistake."""
+    actions = [settled.action for settled in case.settlements if settled.step == step.name]
+    return step.state == "done" and actions[-1:] == ["confirm"]
 
 
 def held_step(case: Case) -> Step | None:
@@ -117,7 +128,10 @@ def held_step(case: Case) -> Step | None:
 def advice(case: Case) -> str:
     """The safe next action."""
     if case.recovery_at is not None:
-        return f"Nothing for now. Recovery is working on it, and tries next at {moment(case.recovery_at)}."
+        return (
+            f"Nothing for now. Recovery is working on it, and its next try is due at {moment(case.recovery_at)}. "
+            "If that time is long past, tell an engineer."
+        )
     if (step := held_step(case)) is not None:
         if step.remedy == "result":
             return f"The step “{step.name}” took effect, but its result is missing. Look that up, and enter it below."
@@ -166,7 +180,7 @@ def effects(action: str, step: str | None, case: Case, after: Case) -> Effects:
     doubted = _names(each for each in case.steps if each.state == "unknown")
     goes_on = _NOT_STARTED if after.state != "unknown" else "The case stays open, because more of it is in doubt."
     if action == "assign":
-        return Effects(["The case shows this name, and can be filtered by it. Nobody is notified by this page."], [])
+        return Effects(["The case shows this name, and can be found by it. This page notifies nobody."], [])
     if step is not None and action == "confirm":
         follows = ["The step counts as done, and is never run again. Later steps use the result that you enter."]
         return Effects([*follows, goes_on], ["If it did not happen, the rest will be carried out without it."])
@@ -206,7 +220,8 @@ def history(case: Case) -> list[Entry]:
         subject = f"the step “{settled.step}”" if settled.step else "it"
         entries.append(Entry(settled.at, f"{settled.by} {PAST[settled.action]} {subject}", settled.reason, True))
     for assigned in case.assignments:
-        entries.append(Entry(assigned.at, f"{assigned.by} assigned it to {assigned.to or 'nobody'}", assigned.reason, True))
+        title = f"{assigned.by} assigned it to {assigned.to or 'nobody'}"
+        entries.append(Entry(assigned.at, title, assigned.reason, True))
     return sorted(entries, key=lambda entry: entry.at)
 
 

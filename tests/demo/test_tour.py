@@ -80,7 +80,8 @@ def test_tour_works_after_an_interrupted_one_and_on_a_taken_port_and_keeps_servi
 
     with socket.create_server(("127.0.0.1", 0)) as taken, tour(tmp_path, "--port", taken.getsockname()[1]) as process:
         output = read_until(process, "Serving until")
-        assert "swagger-ui" in httpx.get(re.search(r"Swagger UI: (\S+)", output)[1], timeout=30).text
+        assert "swagger-ui" in httpx.get(re.search(r"Swagger UI: +(\S+)", output)[1], timeout=30).text
+        assert "cases need a person" in httpx.get(re.search(r"Review page: (\S+)", output)[1], timeout=30).text
         process.terminate()
         assert process.wait() == 143
         assert_all_gone(process, port_in(output))

@@ -1,0 +1,156 @@
+"""Deciding about one case. Each test counts what a retry then does."""
+
+import pytest
+
+from idempotency import Policy, Refused, guard
+from tests.cases.shop import Shop, code
+from tests.cases.stepped import SteppedShop
+
+
+@pytest.fixture
+async def stepped(store):
+    shop = SteppedShop(store, keep_request=True)
+    await shop.post(fails_in="charge")
+    return shop
+
+
+async def test_case_says_what_was_asked_what_went_wrong_and_what_to_do(shop, dana):
+    await shop.post(json={"card": "private body"})
+    page = await dana.case()
+    for words in ("POST /pay", "ch_771", "No answer came in time", "Look in the system that it calls", "away 1 time"):
+        assert words in page.text
+    assert {time[-4:] for time in page.all("time")} == {" UTC"}
+
+
+@pytest.mark.parametrize(
+    ("label", "warning", "past", "status", "runs"),
+    [
+        ("It happened", "If it did not happen, it never will", "confirmed", 409, 1),
+        ("It did not happen", "it will happen twice", "released", 201, 2),
+        ("Give up", "Nothing is undone or refunded", "discarded", 410, 1),
+    ],
+)
+async def test_action_is_explained_taken_and_recorded(shop, dana, omar, events, label, warning, past, status, runs):
+    form = await dana.form(label)
+    assert warning in form.text
+    assert events == []
+    page = await form.submit(reason=" Called the bank.\r\nTicket 12. ")
+    assert f"Saved. dana {past} it" in page.text
+    assert [(each.kind, each.by, each.reason) for each in events] == [(past, "dana", "Called the bank.\nTicket 12.")]
+    assert "Called the bank. Ticket 12." in (await omar.open(page.url)).all(".history .text")
+    assert (await shop.post(json={"card": "private body"})).status_code == status
+    assert len(shop.runs) == runs
+
+
+async def test_case_is_assigned_and_unassigned(shop, cases, dana):
+    form = await dana.form("Assign")
+    assert form.fields()["to"] == ["dana"]
+    page = await form.submit(to=" Finance ", reason="Yours")
+    assert "dana assigned it to Finance" in page.text
+    assert (await cases.get("k")).assignee == "Finance"
+    await (await page.click("Assign")).submit(to="")
+    assert (await cases.get("k")).assignee is None
+
+
+async def test_running_operation_can_be_assigned_but_not_settled(store, cases, dana):
+    async with Shop(store).hanging():
+        page = await dana.open("case", id=(await cases.get("k")).id)
+    assert page.all("main .button") == ["Assign…"]
+
+
+@pytest.mark.parametrize(("reason", "message"), [("  ", "Give a reason"), ("x" * 2001, "this has 2,001")], ids=[0, 1])
+async def test_mistake_keeps_what_was_typed(stepped, dana, events, reason, message):
+    page = await (await dana.form("This step happened")).submit(reason=reason, kind="text", result="<ch_1>")
+    assert page.status == 422
+    assert message in page.text
+    assert page.fields()["reason"] == [reason]
+    assert page.fields()["result"] == ["<ch_1>"]
+    assert events == []
+    await page.submit(reason="On the statement")
+    assert (await stepped.post()).json() == {"charge": "'<ch_1>'"}
+
+
+async def test_stepped_case_shows_what_is_done_and_the_key_to_look_up(stepped, cases, dana):
+    page = await dana.case()
+    assert page.all(".steps h3, .steps .badge") == ["order", "Done", "charge", "In doubt"]
+    assert page.all(".lookup code") == [(await cases.get("k", caller="ann")).steps[1].key]
+    assert "Look in the system that the step “charge” calls" in page.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "result", "value"), [("text", " 12 ", "12"), ("json", '{"id": 12}', {"id": 12}), ("nothing", "", None)]
+)
+async def test_confirmed_step_is_not_run_again_and_the_rest_is(stepped, dana, kind, result, value):
+    page = await (await dana.form("This step happened")).submit(reason="On the statement", kind=kind, result=result)
+    assert "dana confirmed the step “charge”" in page.text
+    assert (await stepped.post()).json() == {"charge": repr(value)}
+    assert [step for _, step in stepped.effects] == ["order", "charge", "mail"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "result", "message"),
+    [
+        ("json", "ch_1", "not JSON"),
+        ("json", "[" * 100_000, "not JSON"),
+        ("text", " ", "Enter the result"),
+        ("nothing", "ch_1", "You entered a result"),
+        ("", "ch_1", "Choose what kind"),
+        ("text", "x" * 300_000, "256 KiB"),
+    ],
+    ids=range(6),
+)
+async def test_bad_result_is_named_and_settles_nothing(stepped, dana, kind, result, message):
+    page = await (await dana.form("This step happened")).submit(reason="Seen", kind=kind, result=result)
+    assert page.status == 422
+    assert message in page.all(".mistake")[0]
+    assert page.fields()["reason"] == ["Seen"]
+    assert code(await stepped.post()) == "outcome_unknown"
+
+
+async def test_result_that_a_person_entered_can_be_corrected(stepped, dana):
+    page = await (await dana.form("This step happened")).submit(reason="Seen", kind="text", result="typo")
+    await (await page.click("Correct its result")).submit(reason="Misread it", kind="text", result="ch_1")
+    assert (await stepped.post()).json() == {"charge": "'ch_1'"}
+    assert stepped.count("charge") == 1
+
+
+async def test_released_step_runs_again_and_its_real_result_is_not_offered_for_correction(stepped, dana):
+    await (await dana.form("This step did not happen")).submit(reason="Not on the statement")
+    await stepped.post(fails_in="mail")
+    assert [step for _, step in stepped.effects] == ["order", "charge", "charge", "mail"]
+    assert "Correct its result" not in (await dana.case()).text
+
+
+async def test_settling_a_whole_stepped_case_names_what_becomes_of_its_steps(stepped, dana):
+    assert "Steps that it never reached will not be run" in (await dana.form("All of it happened")).text
+    assert "have taken effect, and stay: order" in (await dana.form("Give up")).text
+    form = await dana.form("Let the rest run")
+    assert "will be run again: charge. These are finished, and are not repeated: order" in form.text
+    await form.submit(reason="Not on the statement")
+    await stepped.post()
+    assert [step for _, step in stepped.effects] == ["order", "charge", "charge", "mail"]
+
+
+@pytest.mark.parametrize(("label", "calls"), [("It happened", 1), ("It did not happen", 2)])
+async def test_guarded_call_is_found_understood_and_settled(store, dana, label, calls):
+    effects = []
+
+    @guard(
+        store, name="payout", key=lambda id, iban: id, payload=lambda id, iban: iban, policy=Policy(keep_request=True)
+    )
+    async def payout(id, iban):
+        effects.append(iban)
+        if len(effects) == 1:
+            raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        await payout("m1", "private iban")
+    with pytest.raises(Refused):
+        await payout("m1", "private iban")
+    page = await (await (await dana.open()).click("payout")).click("m1")
+    assert "Function payout" in page.text
+    assert "private iban" not in page.text
+    assert "private iban" in (await page.submit()).text
+    await (await page.click(label)).submit(reason="Asked the bank")
+    await payout("m1", "private iban")
+    assert len(effects) == calls
