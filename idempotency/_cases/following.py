@@ -9,10 +9,14 @@ from idempotency.stores._backend import Backend, Due, Entry
 _PAGE = 2048
 # Records may be a megabyte each, and other workers change them while this batch is being worked through.
 _BATCH = 32
+# A commit that waits for a standby, or a failover that sets the store's clock back, can put a record behind the cursor.
+# So every so many seconds the cursor goes back by so many milliseconds.
+_REWIND_EVERY = 900
+_REWIND_BY = 3_600_000
 
 
 class Follower:
-    """A write may become visible some time after its due time, though never more than the store's timeout after.
+    """A write may become visible some time after its due time, though seldom more than the store's timeout after.
 
     So the cursor trails the store's clock by more than that. The places between the two are listed again at each look,
     and `_recent` keeps them from being read again.
@@ -23,12 +27,14 @@ class Follower:
         self._trail = int(2000 * store.timeout)
         self._cursor: Due | None = None
         self._recent: set[Due] = set()
+        self._rewound = 0.0
         self._offset: float | None = None  # From the event loop's clock to the store's, in milliseconds.
 
     async def new_entries(self) -> AsyncGenerator[tuple[str, Entry], None]:
         """What has come due since the last look. A place counts as passed once the caller asks for the next one."""
         clock = asyncio.get_running_loop().time
-        after, advancing = self._cursor, True
+        self._rewind_now_and_then(clock())
+        after = self._cursor
         while True:
             listed_at = clock() * 1000
             places = await self._store.due(_PAGE, within=0, after=after)
@@ -43,19 +49,30 @@ class Follower:
                     if entry is not None:
                         yield place.name, entry
                     self._recent.add(place)
-            if advancing:
-                advancing = self._advance(places, listed_at)
+            if after == self._cursor:
+                self._advance(places, listed_at)
             if len(places) < _PAGE:
                 return
-            after = places[-1]
+            # Once the pages of a burst are old enough, listing them again moves the cursor and empties `_recent`.
+            after = self._cursor if places[-1].at < self._settled(clock() * 1000) else places[-1]
 
-    def _advance(self, places: list[Due], listed_at: float) -> bool:
-        """Move the cursor over the places before which nothing more can appear. True if that was all of them."""
-        settled = 0 if self._offset is None else listed_at + self._offset - self._trail
-        passed = [place for place in places if place.at < settled]
+    def _rewind_now_and_then(self, now: float) -> None:
+        if self._cursor is None:
+            self._rewound = now
+        elif now >= self._rewound + _REWIND_EVERY:
+            # Counting from the present keeps old cases from being read again and again while nothing new comes due.
+            recent = int(self._settled(now * 1000)) - _REWIND_BY
+            self._cursor, self._rewound = min(self._cursor, self._cursor._replace(at=recent)), now
+
+    def _settled(self, loop_time: float) -> float:
+        """The time by the store's clock before which nothing more is expected to appear."""
+        return 0 if self._offset is None else loop_time + self._offset - self._trail
+
+    def _advance(self, places: list[Due], listed_at: float) -> None:
+        """Move the cursor over the places that are settled."""
+        passed = [place for place in places if place.at < self._settled(listed_at)]
         self._cursor = passed[-1] if passed else self._cursor
         # A place that is no longer listed is forgotten too.
         horizon = places[-1] if len(places) == _PAGE else None
         still_listed = set(places[len(passed) :])
         self._recent = {each for each in self._recent if each in still_listed or (horizon and each > horizon)}
-        return len(passed) == len(places)

@@ -22,7 +22,7 @@ from idempotency._engine.blame import blame
 from idempotency._engine.engine import Engine
 from idempotency._engine.ownership import new_owner
 from idempotency._engine.reconciling import reconcile
-from idempotency._engine.records import Seen, as_seen, to_write
+from idempotency._engine.records import Seen, as_seen, read, to_write
 from idempotency._engine.reporter import cause_of
 from idempotency._engine.run import Run
 
@@ -115,7 +115,7 @@ class Recovery:
         if job.due > seen.now:
             # It is listed at the end of a lapsed lease, but a pause follows. Writing it lists it at the right time.
             await store.replace(name, seen.version, to_write(store, name, seen.record, seen.now))
-        elif await self._take_up(name, seen):
+        elif await self._take_up(name):
             await asyncio.sleep(_SPACING)
 
     def _job_for(self, seen: Seen) -> _Job | None:
@@ -126,7 +126,7 @@ class Recovery:
         fits = policy.on_unknown == "resume" if record.resumable else callable(policy.on_unknown)
         return _Job(policy, due) if fits else None
 
-    async def _take_up(self, name: str, seen: Seen) -> bool:
+    async def _take_up(self, name: str) -> bool:
         """Take the case's lease, and start its run. False if there is nothing to do after all."""
         job: _Job | None = None
         before: Record | None = None
@@ -139,7 +139,8 @@ class Recovery:
             return schedule.begin(before, new_owner(), terms_of(job.policy), seen.now)
 
         await self._until_there_is_room()
-        run = await take(self._engine.keeper(), name, choose, seen)
+        # It is read again because the attempt's times count from the reading, and it may have waited long for its turn.
+        run = await take(self._engine.keeper(), name, choose, await read(self._engine.store, name))
         if run is None or job is None:
             return False
         # An attempt that puts the record back as it was must not take the pause away.
@@ -169,7 +170,8 @@ class Recovery:
             else:
                 await self._resume(run)
                 after = run.ended_as()
-                succeeded, cause = after.state not in transitions.CASES, cause_of(after)
+                succeeded = run.is_saved and after.state not in transitions.CASES
+                cause = cause_of(after) if run.is_saved else "result not stored"
         except StoreError:
             succeeded, cause = False, "store error"  # The run keeps trying to store its result.
         after = run.ended_as()

@@ -20,6 +20,8 @@ Headers = list[tuple[bytes, bytes]]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 # The states in which an operation's work is over.
 CLOSED = ("done", "declined", "discarded")
+# A record keeps this many characters of a path.
+MAX_PATH = 1024
 FORMAT = b"\x01"
 # The first release drops members that it doesn't know whenever it rewrites a record, and would then run a finished step
 # again. It refuses this byte as unreadable. Byte 2 is the encrypted envelope.

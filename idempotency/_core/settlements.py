@@ -112,6 +112,7 @@ def _settled(record: Record, verdict: Settlement, response: StoredResponse | Non
 def _signed(record: Record, verdict: Settlement) -> Record:
     """The record with the verdict in its history, and with no attempt that may still write to it."""
     settlements = (*record.settlements, verdict)[-HISTORY:]
+    record = replace(record, recoveries=0, next_recovery=0)  # What recovery was backing off from has been dealt with.
     return replace(record, settlements=settlements, owner=b"", ticket=b"", checking=False, checked=b"")
 
 

@@ -21,7 +21,7 @@ from idempotency._engine.reporter import Hook
 from idempotency._http.exchange import Exchange
 from idempotency._http.lifespan import run_lifespan
 from idempotency._http.openapi import describe
-from idempotency._http.recovery.errand import ERRAND, Errand
+from idempotency._http.recovery.errand import ERRAND, Errand, errand_of
 from idempotency._http.recovery.watch import Watch
 from idempotency._http.request.headers import TICKET
 from idempotency._http.response.problems import problem_response
@@ -148,7 +148,8 @@ class IdempotencyMiddleware:
             if rules.watched is not None:
                 watch(scope, rules.watched, self._rewritten)
             if plan is None:
-                if keyed and _ticket(scope) is not None:
+                # A recovery run may be on its way to a mounted app that has a middleware of its own.
+                if keyed and _ticket(scope) is not None and errand_of(scope) is None:
                     return await self._problem("redelivery_refused")(scope, receive, send)
             elif keyed or plan.policy.key or plan.policy.required:
                 return await self._protect(self.app, plan, scope, receive, send)

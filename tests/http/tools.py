@@ -30,7 +30,7 @@ def passthrough(app):
 class Call:
     """One request at the ASGI level, for a test that must see each message as it comes, or leave midway."""
 
-    def __init__(self, app, path="/pay", *, headers=((b"idempotency-key", b"k"),), chunks=(b"",), **scope):
+    def __init__(self, app, /, path="/pay", *, headers=((b"idempotency-key", b"k"),), chunks=(b"",), **scope):
         self.messages = []
         self.left = asyncio.Event()
         self.send_raises = False

@@ -2,24 +2,23 @@
 
 import asyncio
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from msgspec.structs import replace
 from starlette.types import ASGIApp, Message, Scope
 
 from idempotency._cases.describing import describe
 from idempotency._core.policy import Policy
-from idempotency._core.record import Origin, Record
+from idempotency._core.record import MAX_PATH, KeptRequest, Origin, Record
 from idempotency._engine.responses import header_value
 from idempotency._engine.run import Run
 from idempotency._http.recovery.errand import ERRAND, Errand, under_way
 from idempotency._http.request.headers import TICKET
-from idempotency._http.routing.app_routes import AppRoutes
+from idempotency._http.routing.app_routes import AppRoutes, layers
 from idempotency._http.routing.paths import below
 from idempotency._http.routing.rules import Rules
 
-# For a record that was written without its origin.
-_USUAL_ORIGIN = Origin("http", b"localhost", "", "")
+_NO_HOST = b"localhost"
 # Many apps read the client's address. This one is nobody's, so that it gains nothing that loopback would.
 _NO_CLIENT = ("0.0.0.0", 0)
 
@@ -45,6 +44,10 @@ class Sender:
         # A request's state may hold its user, so only the lifespan's is passed on.
         self._state: dict[str, Any] | None = scope.get("state") if scope["type"] == "lifespan" else None
         self._app: ASGIApp = scope.get("app") or middleware
+        *_, self._innermost = layers(middleware)
+        # For a record that was written before recovery was turned on.
+        root = scope.get("root_path", "")
+        self._usual_origin = Origin("http", _NO_HOST, root, scope.get("app_root_path", root))
         self._outer_routes: AppRoutes | None = None
         if (router := scope.get("router")) is not None:  # We are in a mount, and this router is the outermost.
             self._outer_routes = AppRoutes(router)
@@ -55,8 +58,11 @@ class Sender:
     def policy_for(self, record: Record) -> Policy | None:
         if not record.method:
             return None
-        origin = record.origin or _USUAL_ORIGIN
-        scope = {**_scope(record, origin), "path": record.path, "root_path": origin.root_path}
+        origin = record.origin or self._usual_origin
+        path = record.path
+        if len(path) == MAX_PATH and record.request is not None:  # The record has only its beginning.
+            path = unquote(_raw_path(record, record.request, origin).decode("latin-1"))
+        scope = {**_scope(record, origin), "path": path, "root_path": origin.root_path}
         plan = self._rules.plan(scope)
         if plan is None or plan.route != record.route or not self._is_mounted_at(scope, origin):
             return None
@@ -64,25 +70,24 @@ class Sender:
 
     def _is_mounted_at(self, scope: Scope, origin: Origin) -> bool:
         """Mounted apps may share a store and have the same routes, and each must take only its own cases."""
-        if self._outer_routes is None or self._rules.app_routes is None:
+        if self._outer_routes is None:
             return True
         reached = self._outer_routes.find({**scope, "root_path": origin.server_root})
+        if self._rules.app_routes is None:
+            return reached is not None and reached.is_mount and reached.app is self._innermost
         ours = self._rules.app_routes.find(scope)
         return reached is not None and ours is not None and reached.declared is ours.declared
 
     async def resume(self, run: Run) -> str:
         record, kept = run.running, run.running.request
         assert kept is not None and run.before is not None
-        origin = record.origin or _USUAL_ORIGIN
-        raw_path, _, query = kept.target.partition(b"?")
-        scope = _scope(record, origin)
-        # The kept path lacks the server's root path, which some servers put in front of it.
-        root = origin.server_root if record.path.startswith(origin.server_root + "/") else ""
-        path = root + unquote(raw_path.decode("latin-1"))
+        origin = record.origin or self._usual_origin
+        raw_path, query = _raw_path(record, kept, origin), kept.target.partition(b"?")[2]
+        scope, path = _scope(record, origin), unquote(raw_path.decode("latin-1"))
         scope["headers"] += [*kept.headers, (b"content-length", b"%d" % len(kept.body))]
         # If some layer loses the errand, this ticket keeps the middleware from taking the request for a new one.
         scope["headers"].append((TICKET, b"recovery"))
-        scope |= {"path": path, "raw_path": root.encode() + raw_path, "query_string": query}
+        scope |= {"path": path, "raw_path": raw_path, "query_string": query}
         if self._state is not None:
             scope["state"] = self._state.copy()
 
@@ -120,6 +125,12 @@ class _Client:
             self._answered.set()
 
 
+def _raw_path(record: Record, kept: KeptRequest, origin: Origin) -> bytes:
+    # The kept path lacks the server's root path, which some servers put in front of it.
+    root = origin.server_root if record.path.startswith(origin.server_root + "/") else ""
+    return quote(root).encode() + kept.target.partition(b"?")[0]
+
+
 def _scope(record: Record, origin: Origin) -> dict[str, Any]:
     return {
         "type": "http",
@@ -129,7 +140,7 @@ def _scope(record: Record, origin: Origin) -> dict[str, Any]:
         "scheme": origin.scheme,
         "root_path": origin.server_root,
         "query_string": b"",
-        "headers": [(b"host", origin.host or _USUAL_ORIGIN.host)],
+        "headers": [(b"host", origin.host or _NO_HOST)],
         "client": _NO_CLIENT,
         "server": None,
     }

@@ -12,7 +12,7 @@ from idempotency._cases import redelivery
 from idempotency._core.errors import StoreError
 from idempotency._core.identity import operation_id
 from idempotency._core.policy import terms_of
-from idempotency._core.record import Record, Terms
+from idempotency._core.record import MAX_PATH, Record, Terms
 from idempotency._core.sameness import NOBODY
 from idempotency._engine.ownership import new_owner
 from idempotency._engine.reporter import logger
@@ -25,8 +25,6 @@ from idempotency._http.request.parsing import INLINE, forms_in_thread
 from idempotency._http.response.problems import Refusal
 from idempotency._http.routing.rules import Plan
 from idempotency._http.settings import Settings
-
-_MAX_PATH = 1024
 
 
 async def call_hook(hook: Callable[[Request], Any], scope: Scope, body: Body) -> Any:
@@ -100,7 +98,7 @@ async def identify(
         key or "",
         digest,
         method,
-        path[:_MAX_PATH],
+        path[:MAX_PATH],
         credentials,
         caller,
         new_owner(),

@@ -249,7 +249,10 @@ class Capture(Struct, eq=False):
             if not await self._run.save():
                 self.outcome = self._run.without_its_record(self.outcome)
         except StoreError:
-            pass  # The client still gets its response, and the run keeps trying.
+            # The client still gets its response, and the run keeps trying. If this worker dies first, a step that the
+            # store still lists will be resumed, so the client must not be told that a new key is safe.
+            if self._run.has_steps:
+                self.outcome = self._run.without_its_record(self.outcome)
         self.store_seconds += perf_counter() - began
 
     # A client that has left.

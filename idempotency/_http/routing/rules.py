@@ -104,14 +104,15 @@ class Rules:
 
     def policies(self) -> dict[str, Policy]:
         """Every policy that a request can get, by a name for where it applies."""
-        found = {"the app's policy": self._policy}
-        found |= {repr(each.text): each.policy for each in self._patterns.all if each.policy is not None}
+        found = {"the app's policy": self._policy} if self.app_routes is None else {}
+        others = set(self._patterns.all)
         for route in self.app_routes or ():
-            for method in route.methods or () if route.claimants else ():
+            for method in sorted(route.methods or self.methods):
                 pattern = self._patterns.exact(method, route.template)
+                others -= {pattern}
                 if plan := self._plan(method, pattern, None, route, route.claimants):
                     found[repr(plan.route)] = plan.policy
-        return found
+        return found | {repr(each.text): each.policy for each in self._patterns.all if each in others and each.policy}
 
     def unmatched(self) -> list[str]:
         """The patterns that no route of the app can match. Empty if we can't see all its routes."""

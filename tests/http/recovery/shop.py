@@ -104,7 +104,7 @@ class Shop:
         return sum(event.kind == kind for event in self.events)
 
     async def event(self, kind):
-        return await eventually(lambda: next((each for each in self.events if each.kind == kind), None), timeout=3)
+        return await eventually(lambda: next((each for each in self.events if each.kind == kind), None))
 
     async def case(self, key="k", caller="ann"):
         return await self.cases.get(key, caller=caller)

@@ -209,7 +209,7 @@ async def test_idle_look_takes_one_round_trip_and_reads_no_record(proxy, redis_s
 
 async def test_case_that_became_visible_long_after_its_due_time_is_found(monkeypatch):
     """A commit can wait for a standby, and a failover can set the store's clock back."""
-    monkeypatch.setattr(following, "_REWIND_EVERY", 0.02, raising=False)
+    monkeypatch.setattr(following, "_REWIND_EVERY", 0.02)
     store = open_store("memory://", timeout=0.01)
     backend, shop = store._backend, await backlog(1, store)
     [(_, name)] = await backend.due()

@@ -187,7 +187,7 @@ async def test_operation_that_may_not_resume_is_left_to_a_person(how):
     shop = Shop(policy=policy, recover_every=None)
     await shop.post("before charge")
     if how == "erased":
-        await shop.cases.erase("k", caller="ann")
+        await shop.cases.erase(caller="ann")
     await asyncio.sleep(0.06)
     async with Shop(shop.store, policy=Policy() if how == "rolled back" else RESUME).serving() as worker:
         await worker.looks.wait()

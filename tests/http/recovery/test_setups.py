@@ -76,7 +76,8 @@ async def test_run_passes_checks_of_its_host_and_scheme():
 @pytest.mark.parametrize("set_by", ["server", "app"])
 @pytest.mark.parametrize("wrapped", [True, False], ids=["wrapped", "added"])
 async def test_app_under_a_root_path_recovers(wrapped, set_by, path):
-    shop = Shop(wrapped=wrapped, api={"root_path": "/api"} if set_by == "app" else {})
+    shop = Shop(wrapped=wrapped)
+    shop.api.root_path = "/api" if set_by == "app" else ""
 
     async def server(scope, receive, send):
         await shop.app({**scope, "root_path": "/api" if set_by == "server" else ""}, receive, send)
