@@ -48,7 +48,7 @@ class Metrics:
         )
         self._events = Counter(
             "idempotency_case_events",
-            "What happened to cases: opened, unfinished, parked, overdue, reconciled, in conflict, or an action.",
+            "What happened to cases, such as opened, parked, recovered, recovery_failed, or an operator's action.",
             ("route", "event"),
             registry=registry,
         )

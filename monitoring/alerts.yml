@@ -41,7 +41,22 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $value }} operations are half done"
 
-      # While this fires, the three rules above have no data.
+      # Either no worker takes up what is due, or every run fails. A backlog that is being worked off does not fire.
+      - alert: IdempotencyRecoveryStalled
+        expr: |
+          (
+            max by (job) (idempotency_recovery_behind_seconds) > 300
+            or
+            sum by (job) (increase(idempotency_case_events_total{event="recovery_failed"}[15m])) > 10
+          )
+          unless sum by (job) (increase(idempotency_case_events_total{event="recovered"}[15m])) > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.job }}: recovery is making no progress"
+
+      # While this fires, the rules above that read the store have no data.
       - alert: IdempotencyStoreUnreadable
         expr: min by (job) (idempotency_store_readable) == 0
         for: 2m

@@ -187,3 +187,5 @@ class Status:
     """The seconds for which the oldest case has been open. None if there is no case."""
     groups: tuple[Group, ...]
     """The open cases in groups, the largest first."""
+    recovery_behind: float = 0.0
+    """For how many seconds a case has been due for recovery without being taken up, at the longest."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from idempotency._cases import reading
 from idempotency._cases.case import OPEN, Group, Status
 from idempotency._cases.describing import summary
+from idempotency._core import schedule
 from idempotency._core.errors import UnreadableError
 from idempotency._engine.records import from_entry
 from idempotency.stores._backend import Backend, Entry
@@ -24,6 +25,7 @@ class Tally:
     def __init__(self, store: Backend) -> None:
         self._store = store
         self._running = 0
+        self._behind = 0
         self._ages: dict[tuple[str, str, str, str], list[int]] = {}
 
     def add(self, batch: Iterable[tuple[str, Entry]]) -> None:
@@ -31,6 +33,8 @@ class Tally:
             try:
                 record = from_entry(self._store, name, entry)
                 route, (state, cause, where, since) = record.route, summary(record, entry.now)
+                if record.watched and (due := schedule.recovery_at(record, entry.now)) is not None:
+                    self._behind = max(self._behind, entry.now - due)
             except UnreadableError as error:
                 route, state, cause, where, since = "", "unreadable", str(error), "", min(entry.written, entry.now)
             if since is not None:
@@ -48,4 +52,4 @@ class Tally:
         for group in groups:
             counts[group.state] += group.count
         oldest = max((group.oldest_age for group in groups), default=None)
-        return Status(counts=counts, oldest_age=oldest, groups=tuple(groups))
+        return Status(counts=counts, oldest_age=oldest, groups=tuple(groups), recovery_behind=self._behind / 1000)

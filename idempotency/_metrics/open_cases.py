@@ -116,6 +116,11 @@ def _families(status: Status | None) -> Iterator[GaugeMetricFamily]:
     yield GaugeMetricFamily(
         "idempotency_running_operations", "Operations under a live lease, less overdue.", value=status.counts["running"]
     )
+    yield GaugeMetricFamily(
+        "idempotency_recovery_behind_seconds",
+        "The longest that a case has been due for recovery without being taken up, or zero.",
+        value=status.recovery_behind,
+    )
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -69,7 +69,8 @@ def lapse_frees_the_key(patch):
 
 
 def doubt_is_not_sticky(patch):
-    patch.setattr(transitions, "reported", lambda running, ending: ending.outcome)
+    original = transitions.end
+    patch.setattr(transitions, "end", lambda running, *rest: original(replace(running, doubt=False), *rest))
 
 
 def credentials_are_ignored(patch):

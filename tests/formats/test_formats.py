@@ -16,7 +16,8 @@ from idempotency._http.request.headers import RequestHeaders, Roles
 from idempotency.stores._postgres.schema import DEFINITION
 from tests.formats.scene import LARGE, apps, send
 
-FIXTURES = sorted(Path(__file__).parent.glob("v*/*"))
+# The receipts table holds no records, and is tested with transaction steps.
+FIXTURES = [path for path in sorted(Path(__file__).parent.glob("v*/*")) if path.stem != "receipts"]
 # The write time that restored records get, so that their leases have lapsed whatever the clock says.
 LONG_AGO = 1_000_000
 

@@ -64,6 +64,26 @@ tests:
           - exp_labels: {job: stuck, severity: warning}
             exp_annotations: {summary: "stuck: 12 operations are half done"}
 
+  - name: recovery fires when nothing is taken up or every run fails, and not while it works off a backlog
+    interval: 1m
+    input_series:
+      - {series: 'idempotency_recovery_behind_seconds{job="absent"}', values: 0+60x30}
+      - {series: 'idempotency_case_events_total{job="failing", event="recovery_failed"}', values: 0+5x30}
+      - {series: 'idempotency_case_events_total{job="failing", event="recovered"}', values: 7x30}
+      - {series: 'idempotency_recovery_behind_seconds{job="busy"}', values: 0+60x30}
+      - {series: 'idempotency_case_events_total{job="busy", event="recovery_failed"}', values: 0+5x30}
+      - {series: 'idempotency_case_events_total{job="busy", event="recovered"}', values: 0+50x30}
+      - {series: 'idempotency_case_events_total{job="one-bad-case", event="recovery_failed"}', values: 0 6 7 8 8 9x25}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: IdempotencyRecoveryStalled}
+      - eval_time: 20m
+        alertname: IdempotencyRecoveryStalled
+        exp_alerts:
+          - exp_labels: {job: absent, severity: critical}
+            exp_annotations: {summary: "absent: recovery is making no progress"}
+          - exp_labels: {job: failing, severity: critical}
+            exp_annotations: {summary: "failing: recovery is making no progress"}
+
   - name: an unreadable store fires, but one failed reading does not
     interval: 1m
     input_series:

@@ -10,6 +10,7 @@ from idempotency import Cases, open_store
 from idempotency.prometheus import Metrics
 from tests.cases.checkout import Checkout
 from tests.cases.shop import Shop, tenant
+from tests.http.recovery import shop as recovery
 from tests.support.asgi import client_for, eventually
 from tests.support.servers import Uvicorn
 
@@ -36,6 +37,24 @@ def watched(store, **options):
 async def scrape(shop):
     async with client_for(shop.app) as client:
         return Scrape((await client.get("/metrics")).raise_for_status().text)
+
+
+async def test_recovery_shows_how_far_behind_it_is_and_what_it_has_finished(store):
+    metrics = Metrics(store, registry=CollectorRegistry())
+    shop = recovery.Shop(store, on_event=metrics, recover_every=3600)
+    shop.api.add_route("/metrics", metrics.endpoint)
+    async with shop.serving():
+        pass  # After its shutdown, this worker recovers nothing.
+    await shop.post("before charge")
+    await asyncio.sleep(0.05)
+    assert (await scrape(shop))("recovery_behind_seconds") >= 0.04
+
+    async def recovered():
+        return (await scrape(shop))("case_events_total", route="POST /checkout", event="recovered") == 1
+
+    async with shop.serving():
+        await eventually(recovered)
+        assert (await scrape(shop))("recovery_behind_seconds") == 0
 
 
 async def test_decisions_and_cases_are_counted_by_route_template(store):

@@ -8,12 +8,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from idempotency import Policy, StoreError, open_store, operation, recovering
+from idempotency import Policy, StoreError, open_store, recovering
 from idempotency._cases import following, recovery
 from idempotency.stores._backend import Write
 from tests.http.recovery.shop import RESUME, STEPS, Shop
 from tests.support.asgi import eventually
-from tests.support.lifespan import running
 
 
 async def backlog(count, store=None, **options):
