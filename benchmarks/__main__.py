@@ -12,12 +12,12 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import commits, growth, guards, in_process, over_http, postgres, steps
+from benchmarks import commits, growth, guards, in_process, over_http, postgres, recovery, review, steps
 from benchmarks.contenders import MODES, PEERS, SIZES
 from tests.support.servers import RedisServer
 from tests.support.topologies import Cluster
 
-PARTS = ("cpu", "http", "memory", "growth", "postgres", "guard", "steps")
+PARTS = ("cpu", "http", "memory", "growth", "postgres", "guard", "steps", "recovery", "review")
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
@@ -74,6 +74,11 @@ with contextlib.ExitStack() as stack:
         guards.measure(run, options.rounds, redis.url, small=options.small)
     if "steps" in parts:
         run(steps.measure(redis.url, options.rounds))
+    if "recovery" in parts:
+        recovery.measure(redis, directory(), options.small)
+    if "review" in parts:
+        flush()
+        run(review.measure(redis.url, options.small))
     if options.chart:
         from benchmarks.chart import draw
 

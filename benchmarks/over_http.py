@@ -14,6 +14,13 @@ from benchmarks.contenders import SIZES, payload, summary, table
 from tests.support.servers import Process, Uvicorn, free_port
 
 
+def wrk(target, mode, connections, body_file, seconds, prefix=None):
+    script = Path(__file__).with_name("load.lua")
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "20s", "-s", script]
+    command = ["wrk", *options, target, "--", mode, body_file, prefix or str(uuid.uuid4())[:24]]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout.splitlines()[-1])
+
+
 def load(url, counter, mode, connections, body_file, seconds, protected):
     """One run of wrk. Only correct responses count, and the handler must have run as often as it should."""
     prefix, body = str(uuid.uuid4())[:24], body_file.read_bytes()
@@ -22,10 +29,7 @@ def load(url, counter, mode, connections, body_file, seconds, protected):
         headers = {"Idempotency-Key": prefix + "0" * 12, "Content-Type": "application/json"}
         httpx.post(target, content=body, headers={**headers, "Authorization": "Bearer bench"}).raise_for_status()
     before = settled_runs(counter)
-    script = Path(__file__).with_name("load.lua")
-    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "20s", "-s", script]
-    output = subprocess.run(["wrk", *options, target, "--", mode, body_file, prefix], capture_output=True, check=True)
-    result = json.loads(output.stdout.splitlines()[-1])
+    result = wrk(target, mode, connections, body_file, seconds, prefix)
     runs = settled_runs(counter) - before
     if mode == "replay" and protected:
         assert runs == 0, f"{url}: replays ran the handler {runs} times"

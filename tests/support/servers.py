@@ -21,9 +21,15 @@ def program(name):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Each of pytest-xdist's workers has its own share of the ports, so none takes one that another has just picked."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    while True:
+        with socket.socket() as listener:
+            listener.bind(("127.0.0.1", 0))
+            port = listener.getsockname()[1]
+        if port // 2 % workers == worker:  # Linux hands out odd numbers first.
+            return port
 
 
 def wait_until(condition, timeout=30):
