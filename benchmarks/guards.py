@@ -55,30 +55,30 @@ def idemkit_function(url):
     return lambda message: payout(**message)
 
 
-def powertools_function(url):
+def powertools_function(url, function=work, lease=30):
     # It needs no AWS service here. These keep the AWS libraries from looking for one.
     os.environ.update(AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none", AWS_EC2_METADATA_DISABLED="true")
     from aws_lambda_powertools.utilities.idempotency import IdempotencyConfig, idempotent_function
     from aws_lambda_powertools.utilities.idempotency.persistence.cache import CachePersistenceLayer
 
     # Without a Lambda context it would set no lease, and warn at every call.
-    context = SimpleNamespace(get_remaining_time_in_millis=lambda: 30_000)
+    context = SimpleNamespace(get_remaining_time_in_millis=lambda: 1000 * lease)
     config = IdempotencyConfig(event_key_jmespath="id", lambda_context=context)
     store = CachePersistenceLayer(url=url, ssl=False)
-    payout = idempotent_function(work, data_keyword_argument="message", persistence_store=store, config=config)
+    payout = idempotent_function(function, data_keyword_argument="message", persistence_store=store, config=config)
     return lambda message: payout(message=message)
 
 
 @contextlib.contextmanager
-def dbos_workflow(url):
+def dbos_workflow(url, function=lambda message, name: work(message)):
     from dbos import DBOS, SetWorkflowID
 
     DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR", "enable_otlp": False})
-    step = DBOS.step()(work)
+    step = DBOS.step(name="effect")(function)
 
     @DBOS.workflow()
     def workflow(message):
-        return [step(message) for _ in STEPS][-1]
+        return [step(message, name) for name in STEPS][-1]
 
     def payout(message):
         with SetWorkflowID(message["id"]):
