@@ -21,7 +21,7 @@ class Subject:
     """One contender around the empty app. It checks every response, and counts the app's runs."""
 
     def __init__(self, name, url, wrap=lambda app: app):
-        self.name, self.runs, self.body = name, 0, b""
+        self.name, self.runs, self.body, self.response = name, 0, b"", b""
         found = layer(name, url)
         inner = wrap(self._empty_app)
         self.app = found[0](inner, **found[1]) if found else inner
@@ -30,13 +30,13 @@ class Subject:
         self.runs += 1
         while (await receive()).get("more_body"):
             pass
-        headers = [(b"content-length", b"%d" % len(self.body)), (b"content-type", b"application/json")]
+        headers = [(b"content-length", b"%d" % len(self.response)), (b"content-type", b"application/json")]
         await send({"type": "http.response.start", "status": 201, "headers": headers})
-        await send({"type": "http.response.body", "body": self.body})
+        await send({"type": "http.response.body", "body": self.response})
 
-    async def cpu(self, mode, concurrency, body, count, path="/payments"):
-        """Microseconds of this process's CPU per request, in all its threads."""
-        self.body = body
+    async def cpu(self, mode, concurrency, body, count, path="/payments", response=None):
+        """Microseconds of this process's CPU per request, in all its threads. The response is by default the body."""
+        self.body, self.response = body, response or body
         headers = [*HEADERS, (b"content-length", b"%d" % len(body))]
         keys = [[(b"idempotency-key", str(uuid.uuid4()).encode())] for _ in range(count)]
         if mode == "replay":
@@ -53,7 +53,7 @@ class Subject:
         return 1e6 * spent / count
 
     async def send_one(self, body):
-        self.body = body
+        self.body = self.response = body
         await self._drive([[*HEADERS, (b"idempotency-key", str(uuid.uuid4()).encode())]], 1, "/payments")
 
     async def _drive(self, requests, concurrency, path):
@@ -74,7 +74,7 @@ class Subject:
                 incoming[:] = [{"type": "http.request", "body": self.body}]
                 scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
                 await self.app(scope, receive, send)
-                assert messages[0]["status"] == 201 and messages[1]["body"] == self.body, (self.name, messages[0])
+                assert messages[0]["status"] == 201 and messages[1]["body"] == self.response, (self.name, messages[0])
                 replays += not REPLAY_HEADERS.isdisjoint(dict(messages[0]["headers"]))
 
         await asyncio.gather(*(client() for _ in range(concurrency)))

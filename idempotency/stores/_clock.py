@@ -20,8 +20,11 @@ class Clock:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.loop = asyncio.get_running_loop()
+        # Work that is begun later than this before its deadline would more likely be cut off than finish.
+        self.margin = timeout / 10
         self._beat = max(timeout / 100, _SHORTEST_BEAT)
         self._limits: dict[asyncio.Timeout, float] = {}
+        self._futures: dict[asyncio.Future[Any], float] = {}
         self._skipped = 0.0
         self._was_read = False
         # The loop's time after which the next beat counts as late, or None while the timer is off.
@@ -41,8 +44,7 @@ class Clock:
         return self.now() + self.timeout
 
     def last_start(self, deadline: float) -> float:
-        """After this time, work would more likely be cut off by the deadline than finish, so it is not begun."""
-        return deadline - self.timeout / 10
+        return deadline - self.margin
 
     def has_time(self, deadline: float) -> bool:
         return self.now() < self.last_start(deadline)
@@ -52,6 +54,17 @@ class Clock:
         if self._late_after is None:
             self._set_timer(self.loop.time())
         return _Limit(self._limits, deadline)
+
+    def future_until(self, deadline: float) -> asyncio.Future[Any]:
+        """A future that fails with TimeoutError at the deadline. It costs less than `until`. End it with `forget`."""
+        if self._late_after is None:
+            self._set_timer(self.loop.time())
+        future = self.loop.create_future()
+        self._futures[future] = deadline
+        return future
+
+    def forget(self, future: asyncio.Future[Any]) -> None:
+        self._futures.pop(future, None)
 
     async def wait(self, tasks: Iterable[asyncio.Task[Any]], deadline: float) -> None:
         """Wait until one of the tasks is done, or until the deadline. No task is cancelled."""
@@ -73,7 +86,11 @@ class Clock:
         for timeout in [timeout for timeout, deadline in self._limits.items() if deadline <= now]:
             del self._limits[timeout]
             timeout.reschedule(time)
-        if self._limits or self._was_read:
+        for future in [future for future, deadline in self._futures.items() if deadline <= now]:
+            del self._futures[future]
+            if not future.done():
+                future.set_exception(TimeoutError())
+        if self._limits or self._futures or self._was_read:
             self._set_timer(time)
         self._was_read = False
 

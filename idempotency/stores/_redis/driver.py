@@ -3,12 +3,14 @@
 A client only holds settings for us. We make connections from those settings, and run them ourselves.
 """
 
+import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from redis._parsers import BaseParser
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection, parse_url
@@ -21,6 +23,9 @@ from idempotency.stores._process import in_own_thread
 
 Address = tuple[str, int]
 MakeConnection = Callable[[], AbstractConnection]
+
+# Makes redis-py's exception of an error reply's text.
+parse_error: Callable[[str], Exception] = BaseParser.parse_error
 
 
 def options_in(url: str) -> dict[str, Any]:
@@ -144,6 +149,11 @@ async def _addresses_of(host: str, port: int) -> list[str]:
         found = await in_own_thread(partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM))
         return list(dict.fromkeys(str(address[0]) for *_, address in found))
     return [host]
+
+
+def transport_of(connection: Any) -> asyncio.Transport:
+    transport: asyncio.Transport = connection._writer.transport
+    return transport
 
 
 async def drop(connection: AbstractConnection) -> None:

@@ -15,13 +15,12 @@ from typing import Any
 
 import hiredis
 from msgspec import Struct
-from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from idempotency._core.errors import NotSentError, StoreError
 from idempotency.stores._clock import Clock
-from idempotency.stores._redis import driver
-from idempotency.stores._redis.pool import Inspector, Pool, read
+from idempotency.stores._redis.pool import Inspector, Pool
+from idempotency.stores._redis.wire import Wire
 
 _SENDERS = 8
 _SENDERS_FOR_LARGE_REPLIES = 2
@@ -32,6 +31,7 @@ _QUEUE_BYTES = 128 * 1024 * 1024
 _TRIES = 2
 
 pack: Callable[[Any], bytes] = hiredis.pack_command
+_ASKING = pack(("ASKING",))
 
 
 class Command(Struct, eq=False):
@@ -110,15 +110,13 @@ class _Lane:
         pool = self._pool
         if not (self.quiet and pool.idle):  # Others came between the call and its await.
             return await self.enqueue(command)
-        connection = pool.idle.pop()
+        wire = pool.idle.pop()
         self.quiet = False
         try:
-            async with self._clock.until(command.deadline):
-                await connection.send_packed_command(command.packed, check_health=False)
-                reply = await read(connection)
+            [reply] = await wire.exchange(command.packed, 1, command.deadline)
         except BaseException as error:
             command.in_doubt = True
-            await driver.drop(connection)
+            await wire.drop()
             if not isinstance(error, Exception):
                 raise
             await pool.drop_idle()
@@ -126,7 +124,7 @@ class _Lane:
                 raise command.failure(self._explain(error)) from None
             return await self.enqueue(command)
         self.quiet = not self.senders
-        pool.put(connection)
+        pool.put(wire)
         if pool.closed:
             await pool.drop_idle()
         return reply
@@ -174,6 +172,7 @@ class _Lane:
 
     def _next_batch(self) -> list[Command]:
         queue, now = self._queue, self._clock.now()
+        ample = now + self._clock.margin
         batch: list[Command] = []
         size = 0
         while queue and len(batch) < _BATCH_COMMANDS:
@@ -183,7 +182,7 @@ class _Lane:
                 break
             queue.popleft()
             self._queued_bytes -= length
-            if self._is_wanted(command, now):
+            if (command.deadline > ample and not command.reply.done()) or self._is_wanted(command, now):
                 batch.append(command)
                 size += length + command.reply_bytes
         if queue and not self._sender_is_coming:
@@ -199,54 +198,48 @@ class _Lane:
         command.reply.set_exception(command.failure(self._explain(TimeoutError())))
         return False
 
-    async def _send(self, connection: AbstractConnection, batch: list[Command]) -> None:
+    async def _send(self, wire: Wire, batch: list[Command]) -> None:
         self._sending += 1
         try:
-            async with self._clock.until(min(command.deadline for command in batch)):
-                await self._exchange(connection, batch)
+            await self._exchange(wire, batch, min([command.deadline for command in batch]))
         except BaseException as error:
             unanswered = [command for command in batch if not command.reply.done()]
             for command in unanswered:
                 command.in_doubt = True
             self._repeat_or_fail(unanswered, error)
-            await driver.drop(connection)
+            await wire.drop()
             await self._pool.drop_idle()
             if not isinstance(error, Exception):
                 raise
         else:
-            self._pool.put(connection)
+            self._pool.put(wire)
         finally:
             self._sending -= 1
 
-    async def _exchange(self, connection: AbstractConnection, batch: list[Command]) -> None:
+    async def _exchange(self, wire: Wire, batch: list[Command], deadline: float) -> None:
         packed = []
         for command in batch:
             if command.asking:
-                packed.append(pack(("ASKING",)))
+                packed.append(_ASKING)
             packed.append(command.packed)
-        await connection.send_packed_command(b"".join(packed), check_health=False)
+        replies = await wire.exchange(b"".join(packed), len(packed), deadline)
+        if len(packed) > len(batch):
+            replies = [reply for sent, reply in zip(packed, replies, strict=True) if sent is not _ASKING]
 
         writes = []
-        for command in batch:
-            if command.asking:
-                await read(connection)
-            try:  # This is `read`, less the cost of a coroutine for each reply.
-                reply = await connection.read_response(disable_decoding=True, disconnect_on_error=False)
-            except exceptions.ResponseError as error:
-                reply = error.with_traceback(None)
+        for command, reply in zip(batch, replies, strict=True):
             if command.replicas and isinstance(reply, int):
                 writes.append((command, reply))
             elif not command.reply.done():
                 command.reply.set_result(reply)
         if writes:
-            await self._await_replicas(connection, writes)
+            await self._await_replicas(wire, writes, deadline)
 
-    async def _await_replicas(self, connection: AbstractConnection, writes: list[tuple[Command, int]]) -> None:
+    async def _await_replicas(self, wire: Wire, writes: list[tuple[Command, int]], deadline: float) -> None:
         # WAIT follows the writes on their own connection, outside any script or transaction, or it means nothing.
         wanted = writes[0][0].replicas
         patience = max(1, int(self._clock.timeout * 500))
-        await connection.send_packed_command(pack(("WAIT", wanted, patience)), check_health=False)
-        count = await read(connection)
+        [count] = await wire.exchange(pack(("WAIT", wanted, patience)), 1, deadline)
         problem = None
         if not isinstance(count, int):
             problem = f"Redis refused WAIT, which min_replicas needs: {count}"

@@ -16,6 +16,7 @@ from redis.asyncio.connection import AbstractConnection
 
 from idempotency.stores._clock import Clock
 from idempotency.stores._redis import driver
+from idempotency.stores._redis.wire import Wire
 
 _PATIENCE = 60
 
@@ -32,7 +33,7 @@ class Pool:
     def __init__(
         self, name: str, make_connection: Callable[[], AbstractConnection], clock: Clock, inspector: Inspector | None
     ) -> None:
-        self.idle: list[AbstractConnection] = []
+        self.idle: list[Wire] = []
         self.closed = False
         self._name = name
         self._make_connection = make_connection
@@ -42,8 +43,8 @@ class Pool:
         self._next_attempt_at = 0.0
         self._waiters: list[asyncio.Future[Exception | None]] = []
 
-    def put(self, connection: AbstractConnection) -> None:
-        self.idle.append(connection)
+    def put(self, wire: Wire) -> None:
+        self.idle.append(wire)
         if self._waiters:
             self._wake(None)
 
@@ -64,8 +65,8 @@ class Pool:
     async def drop_idle(self) -> None:
         """What broke one connection, such as a restart or a failover, has usually broken the rest."""
         idle, self.idle = self.idle, []
-        for connection in idle:
-            await driver.drop(connection)
+        for wire in idle:
+            await wire.drop()
 
     async def close(self) -> None:
         self.closed = True
@@ -97,7 +98,7 @@ class Pool:
     async def _attempt(self) -> Exception | None:
         try:
             async with asyncio.timeout(self._clock.timeout + _PATIENCE):
-                self.put(await self._inspected(await self._open()))
+                self.put(Wire(await self._inspected(await self._open()), self._clock))
         except Exception as error:
             return error
         return None
@@ -131,14 +132,10 @@ class Pool:
         return connection
 
 
-async def read(connection: AbstractConnection) -> Any:
-    """The next reply, which may be a ResponseError."""
+async def _ask(connection: AbstractConnection, command: str) -> Any:
+    """The reply, which may be a ResponseError."""
+    await connection.send_command(command, check_health=False)
     try:
         return await connection.read_response(disable_decoding=True, disconnect_on_error=False)
     except exceptions.ResponseError as error:
         return error.with_traceback(None)
-
-
-async def _ask(connection: AbstractConnection, command: str) -> Any:
-    await connection.send_command(command, check_health=False)
-    return await read(connection)
