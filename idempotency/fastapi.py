@@ -10,8 +10,8 @@ from starlette.types import ASGIApp
 from idempotency._core.errors import missing_extra
 from idempotency._core.policy import Policy
 from idempotency._engine.operation import Operation
-from idempotency._http.exchange import NO_CALLER, Exchange
-from idempotency._http.middleware import EXCHANGE, SETTINGS, IdempotencyMiddleware, describe_in_schema
+from idempotency._http.exchange import EXCHANGE, NO_CALLER, Exchange
+from idempotency._http.middleware import SETTINGS, IdempotencyMiddleware, describe_in_schema
 from idempotency._http.routing.app_routes import Claimant, layers
 from idempotency._http.routing.rules import CLAIMANTS, SAFE_METHODS
 

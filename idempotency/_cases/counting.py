@@ -1,5 +1,6 @@
 """Counts open cases, by state and in groups."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from idempotency._cases import reading
@@ -14,7 +15,7 @@ from idempotency.stores._backend import Backend, Entry
 async def count(store: Backend) -> Status:
     """An exact count. The index is read once, so a record that is written meanwhile is not counted twice."""
     tally = Tally(store)
-    async for batch in reading.named(store, await store.due_names()):
+    async for batch in reading.named_ahead(store, await store.due_names()):
         tally.add(batch)
     return tally.status()
 
@@ -26,19 +27,20 @@ class Tally:
         self._store = store
         self._running = 0
         self._behind = 0
-        self._ages: dict[tuple[str, str, str, str], list[int]] = {}
+        self._ages: defaultdict[tuple[str, str, str, str], list[int]] = defaultdict(list)
 
     def add(self, batch: Iterable[tuple[str, Entry]]) -> None:
+        store, ages = self._store, self._ages
         for name, entry in batch:
             try:
-                record = from_entry(self._store, name, entry)
+                record = from_entry(store, name, entry)
                 route, (state, cause, where, since) = record.route, summary(record, entry.now)
                 if record.watched and (due := schedule.recovery_at(record, entry.now)) is not None:
                     self._behind = max(self._behind, entry.now - due)
             except UnreadableError as error:
                 route, state, cause, where, since = "", "unreadable", str(error), "", min(entry.written, entry.now)
             if since is not None:
-                self._ages.setdefault((route, state, cause, where), []).append(entry.now - since)
+                ages[route, state, cause, where].append(entry.now - since)
             elif state == "running":
                 self._running += 1
 

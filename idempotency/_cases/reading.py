@@ -1,5 +1,6 @@
 """The ways to read many records: by name, in the order of the index, or all of them. Each yields batches."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ _FIRST_PAGE = 64
 _LARGEST_PAGE = 4096
 # Records may be a megabyte each, so few are held at once.
 _BATCH = 256
+# The turns of the event loop that a read takes to reach its socket.
+_TURNS_TO_SEND = 4
 
 Batch = list[tuple[str, Entry]]
 
@@ -28,6 +31,21 @@ async def named(store: Backend, names: Sequence[str]) -> AsyncIterator[Batch]:
         batch = names[start : start + _BATCH]
         entries = await store.get_many(batch)
         yield [(name, entry) for name, entry in zip(batch, entries, strict=True) if entry is not None]
+
+
+async def named_ahead(store: Backend, names: Sequence[str]) -> AsyncIterator[Batch]:
+    """Like `named`, for a reader that wants them all. The store fetches a batch while the reader has the last one."""
+    batches = named(store, names)
+    batch = await anext(batches, None)
+    while batch is not None:
+        following = asyncio.ensure_future(anext(batches, None))
+        try:
+            for _ in range(_TURNS_TO_SEND):
+                await asyncio.sleep(0)
+            yield batch
+            batch = await following
+        finally:
+            following.cancel()
 
 
 async def indexed(store: Backend, after: Due | None = None) -> AsyncGenerator[IndexPage, None]:

@@ -131,6 +131,8 @@ class Record(Struct, omit_defaults=True, frozen=True, gc=False):
     # The second digests beside `credentials` and `fingerprint`. `sameness.py` explains them.
     identity: bytes | None = field(name="i", default=None)
     meaning: bytes = field(name="M", default=b"")
+    # The digest of a large request's very bytes. A retry that has the same ones need not be parsed.
+    as_sent: bytes = field(name="x", default=b"")
     # A worker that doesn't know this member drops it. A request that repeats one of them is then refused, never run.
     redirects: tuple[Redirect, ...] = field(name="v", default=())
 

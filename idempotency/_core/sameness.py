@@ -19,9 +19,9 @@ NOBODY = b"-"
 
 def same_caller(record: Record, claim: Record) -> bool:
     """Whether the request that makes `claim` may be shown what `record` holds."""
-    if record.identity is None and record.credentials == claim.credentials:
-        # The first release wrote this record, and left no trace of what it ignored. Refusing would break honest
-        # retries that span an upgrade, and would hide nothing, since its own workers answer this request.
+    # Without an identity, the first release wrote the record, and left no trace of what it ignored. Refusing would
+    # break honest retries that span an upgrade, and would hide nothing, since its own workers answer this request.
+    if record.credentials == claim.credentials and record.identity in (None, claim.identity):
         return True
     return identity_of(record) == identity_of(claim)
 

@@ -302,6 +302,7 @@ def end(running: Record, before: Record | None, ending: Ending, now: int) -> Rec
             terms=running.terms,
             identity=running.identity,
             meaning=running.meaning,
+            as_sent=running.as_sent,
             redirects=running.redirects,
             # After a decline, they show that a new key is not safe.
             steps=steps.without_results(running.steps) if outcome == "declined" else (),

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from time import perf_counter
 
 from idempotency._core import transitions
 from idempotency._core.errors import NotSentError, StoreError, UnreadableError
@@ -13,7 +14,7 @@ from idempotency._engine.keeper import Keeper
 from idempotency._engine.records import Seen, as_seen, read, to_write, update
 from idempotency._engine.run import Run
 from idempotency._engine.sharing import News
-from idempotency.stores._backend import TakenError, Write
+from idempotency.stores._backend import Entry, TakenError, Write
 
 # A claim that keeps a larger body looks first, so that a retry doesn't upload it for nothing.
 _LARGE_CLAIM = 32 * 1024
@@ -21,65 +22,102 @@ _STARTS = ("run", "check")
 
 
 async def arrive(keeper: Keeper, claim: Claim, can_check: bool) -> Run | Replayed | Denied:
-    """Raises StoreError or UnreadableError, and then nothing may run."""
-    name, record, reads = claim.name, claim.record, keeper.reads
-    if record.ticket:  # A redelivery never makes a new operation.
-        return await _meet(keeper, name, record, can_check, await read(keeper.store, name))
+    """Raises StoreError or UnreadableError, and then nothing may run.
 
-    or_run = claim.or_run
-    while name in reads.under_way:
-        or_run = False  # This is a duplicate, and the request that it waits for may run.
-        if (seen := await reads.join(name)) is not None:
-            if transitions.replays(seen.record, record):
-                return Replayed(seen.record)
-            # Only one can start an attempt, so those that could take turns.
-            if transitions.arrive(seen.record, record, seen.now, can_check=can_check)[0] not in _STARTS:
-                return await _meet(keeper, name, record, can_check, seen)
-
-    reads.under_way[name] = []
+    Most requests need one `create` and nothing else. That is awaited right here, because each coroutine that a request
+    is suspended in costs it about a fiftieth of its time.
+    """
+    name, record, store, reads = claim.name, claim.record, keeper.store, keeper.reads
+    began, or_run, is_reading = perf_counter(), claim.or_run, False
     news: News = None
     try:
-        answer = await _create(keeper, claim, or_run)
-        if isinstance(answer, Seen):
-            news = answer
-            if transitions.replays(answer.record, record):
-                return Replayed(answer.record)
-            # There is a record, so from here on a failing store never lets the request run unprotected.
-            news = await _after_owed_write(keeper, name, answer)
-            return await _meet(keeper, name, record, can_check, news)
-        news = StoreError("it has just failed for the same key") if answer.unprotected else answer.running
-        return answer
+        if record.ticket:  # A redelivery never makes a new operation.
+            return await _meet(keeper, name, record, can_check, await read(store, name))
+        if claim.seen is not None and transitions.replays(claim.seen.record, record):
+            return Replayed(claim.seen.record)
+        if name in reads.under_way:
+            or_run = False  # This is a duplicate, and the request that it waits for may run.
+            if answer := await _from_shared_read(keeper, claim, can_check):
+                return answer
+
+        reads.under_way[name], is_reading = [], True
+        found: int | Entry | None = None
+        sent: float | None = None
+        try:
+            if record.request and len(record.request.body) > _LARGE_CLAIM:
+                found = await store.get(name)
+            if found is None:
+                sent = keeper.loop.time()
+                found = await store.create(name, to_write(store, name, record, 0, record.owner))
+        except BaseException as error:
+            if (run := _after_failed_claim(keeper, claim, error, or_run, sent is not None)) is None:
+                raise
+            news = StoreError("it has just failed for the same key")
+            return run
+        if isinstance(found, int):
+            run = Run.of(keeper, name, record, None, record.owner, found)
+            run.hold(sent=sent)
+            news = run.running
+            return run
+
+        news = seen = as_seen(store, name, found)
+        if transitions.replays(seen.record, record):
+            return Replayed(seen.record)
+        # There is a record, so from here on a failing store never lets the request run unprotected.
+        news = await _after_owed_write(keeper, name, seen)
+        return await _meet(keeper, name, record, can_check, news)
     except (StoreError, UnreadableError) as error:
         news = error
         raise
     finally:
-        reads.share(name, news)
+        if is_reading:
+            reads.share(name, news)
+        if claim.store_seconds is None:
+            claim.store_seconds = perf_counter() - began
 
 
-async def _create(keeper: Keeper, claim: Claim, or_run: bool) -> Run | Seen:
-    """The first attempt, or else the record that is there."""
-    name, record, store = claim.name, claim.record, keeper.store
-    sent: float | None = None
-    try:
-        if record.request and len(record.request.body) > _LARGE_CLAIM and (seen := await read(store, name)):
+async def _from_shared_read(keeper: Keeper, claim: Claim, can_check: bool) -> Run | Replayed | Denied | None:
+    """The answer that another request's read gives. None once it is this request's turn to go to the store."""
+    name, record = claim.name, claim.record
+    while (seen := await keeper.reads.join(name)) is not None:
+        if transitions.replays(seen.record, record):
+            return Replayed(seen.record)
+        # Only one can start an attempt, so those that could take turns.
+        if transitions.arrive(seen.record, record, seen.now, can_check=can_check)[0] not in _STARTS:
+            return await _meet(keeper, name, record, can_check, seen)
+    return None
+
+
+def _after_failed_claim(keeper: Keeper, claim: Claim, error: BaseException, or_run: bool, was_sent: bool) -> Run | None:
+    """The unprotected run, if there may be one. Otherwise a claim that may have been stored is taken back."""
+    run = Run.of(keeper, claim.name, claim.record, None, claim.record.owner, None)
+    if or_run and isinstance(error, StoreError) and not isinstance(error, TakenError):
+        keeper.reporter.store_error(claim.name, error)
+        run.unprotected = True
+        run.hold()
+        return run
+    if was_sent and not isinstance(error, NotSentError):
+        run.withdraw()
+    return None
+
+
+async def look(keeper: Keeper, name: str) -> Seen | None:
+    """The record, for a request whose claim is costly to make. None proves nothing, so the claim must follow."""
+    reads = keeper.reads
+    with contextlib.suppress(UnreadableError):
+        if name in reads.under_way:
+            return await reads.join(name)
+        reads.under_way[name] = []
+        news: News = None
+        try:
+            news = seen = await read(keeper.store, name)
             return seen
-        sent = keeper.loop.time()
-        found = await store.create(name, to_write(store, name, record, 0, record.owner))
-    except BaseException as error:
-        run = Run.of(keeper, name, record, None, record.owner, None)
-        if or_run and isinstance(error, StoreError) and not isinstance(error, TakenError):
-            keeper.reporter.store_error(name, error)
-            run.unprotected = True
-            run.hold()
-            return run
-        if sent is not None and not isinstance(error, NotSentError):
-            run.withdraw()
-        raise
-    if not isinstance(found, int):
-        return as_seen(store, name, found)
-    run = Run.of(keeper, name, record, None, record.owner, found)
-    run.hold(sent=sent)
-    return run
+        except StoreError as error:
+            news = error
+            raise
+        finally:
+            reads.share(name, news)
+    return None
 
 
 async def _after_owed_write(keeper: Keeper, name: str, seen: Seen) -> Seen | None:

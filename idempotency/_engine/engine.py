@@ -1,16 +1,19 @@
 """Where every way in begins: `Engine.begin` turns a claim into a run, a replay or a refusal."""
 
 import asyncio
+from collections.abc import Coroutine
 from time import perf_counter
+from typing import Any
 
 from msgspec.structs import replace
 
 from idempotency._core.policy import milliseconds
-from idempotency._engine.arrival import arrive
+from idempotency._engine.arrival import arrive, look
 from idempotency._engine.claim import Claim, Denied, Replayed
 from idempotency._engine.keeper import Keeper
 from idempotency._engine.ownership import new_owner
 from idempotency._engine.reconciling import reconcile
+from idempotency._engine.records import Seen
 from idempotency._engine.reporter import Reporter
 from idempotency._engine.run import Run
 from idempotency.stores._backend import Backend
@@ -41,28 +44,29 @@ class Engine:
         if keeper := self._keepers.pop(asyncio.get_running_loop(), None):
             await keeper.close(self.store.timeout if grace is None else grace)
 
-    async def begin(self, claim: Claim) -> Run | Replayed | Denied:
+    async def look(self, name: str) -> Seen | None:
+        """Read an operation's record before its claim is made. Raises StoreError."""
+        return await look(self.keeper(), name)
+
+    def begin(self, claim: Claim) -> Coroutine[Any, Any, Run | Replayed | Denied]:
         """Start an attempt, or say why not. Raises StoreError or UnreadableError, and then nothing may run.
 
         Whoever gets a `Run` must end it.
         """
-        keeper = self.keeper()
+        keeper = self._keepers.get(asyncio.get_running_loop()) or self.keeper()
         if claim.policy.on_unknown == "resume":
             claim.record = replace(claim.record, resumable=True, owed=claim.record.owed or claim.policy.key is not None)
-        began = perf_counter()
-        try:
-            answer = await arrive(keeper, claim, callable(claim.policy.on_unknown))
-        finally:
-            claim.store_seconds = perf_counter() - began
-        if isinstance(answer, Denied) or (isinstance(answer, Run) and answer.running.checking):
-            return await _check_or_wait(keeper, claim, answer)
-        return answer
+        if claim.policy.wait or callable(claim.policy.on_unknown):
+            return _check_or_wait(keeper, claim)
+        return arrive(keeper, claim, False)
 
 
-async def _check_or_wait(keeper: Keeper, claim: Claim, answer: Run | Replayed | Denied) -> Run | Replayed | Denied:
-    """Finish a claim that needs a reconcile check, or that waits for the original request."""
-    claim, function = replace(claim, or_run=False), claim.policy.on_unknown
+async def _check_or_wait(keeper: Keeper, claim: Claim) -> Run | Replayed | Denied:
+    """Make a claim that may need a reconcile check, or may wait for the original request."""
+    function = claim.policy.on_unknown
     can_check = callable(function)
+    answer = await arrive(keeper, claim, can_check)
+    claim = replace(claim, or_run=False)
     deadline = perf_counter() + milliseconds(claim.policy.wait) / 1000
     while True:
         if isinstance(answer, Run) and answer.running.checking:

@@ -27,9 +27,9 @@ class Leases:
         self._wake_at = math.inf
         self._shortest = math.inf
 
-    def hold(self, holder: Holder, renew_in: float, lease: float) -> None:
-        """Both durations are seconds."""
-        when = self._renew_at[holder] = self._loop.time() + renew_in
+    def hold(self, holder: Holder, when: float, lease: float) -> None:
+        """`when` is the loop's time for the renewal, and `lease` is in seconds."""
+        self._renew_at[holder] = when
         if lease < self._shortest:
             self._shortest = lease
         if when < self._wake_at:
@@ -44,7 +44,7 @@ class Leases:
 
     def _wake(self, when: float) -> None:
         self.close()
-        self._wake_at = when
+        self._wake_at = max(when, self._loop.time())
         # The timer serves every request, so it must not carry the context of the one that set it.
         self._timer = self._loop.call_at(when, self._renew_what_is_due, context=contextvars.Context())
 

@@ -52,6 +52,9 @@ class OwnedRecord(Struct, eq=False):
         """The store's clock, carried forward from its last reading."""
         return int(self._clock() * 1000 + self._offset)
 
+    def loop_time(self, store_time: int) -> float:
+        return (store_time - self._offset) / 1000
+
     def is_ours(self, seen: Seen) -> bool:
         # A record that we put back as it was names its earlier owner, so there only the version shows that we wrote it.
         wrote_it = int.from_bytes(self._owner) ^ int.from_bytes(seen.version) <= self._versions

@@ -5,6 +5,8 @@ calls it to renew, and the `Backlog` tries again when the store has failed.
 """
 
 import time
+from collections.abc import Coroutine
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -41,6 +43,7 @@ class Run(Struct, eq=False):
     result: Ending | Record | None = None
     # Whether the response is complete or the attempt is ending, so that no step may begin.
     sealed: bool = False
+    has_steps: bool = False
     _progress: Progress | None = None
     _saved: tuple[Record, Ending | Record | None] | None = None
     _announced: tuple[str, ...] = ()
@@ -64,12 +67,10 @@ class Run(Struct, eq=False):
         `sent` is the loop's time when the last write was begun. The lease runs from then, however late the reply came.
         """
         terms = self.running.terms
-        pause = terms.lease * share
-        if sent is not None:
-            pause = max(0, pause - (self.keeper.loop.time() - sent) * 1000)
+        renew_at = (self.keeper.loop.time() if sent is None else sent) + terms.lease * share / 1000
         if "overdue" not in self._announced:
-            pause = min(pause, self.running.started + terms.overdue_after + 10 - self.record.now())
-        self.keeper.leases.hold(self, pause / 1000, terms.lease / 1000)
+            renew_at = min(renew_at, self.record.loop_time(self.running.started + terms.overdue_after + 10))
+        self.keeper.leases.hold(self, renew_at, terms.lease / 1000)
 
     async def renew(self) -> None:
         if self.result is not None:
@@ -94,7 +95,7 @@ class Run(Struct, eq=False):
 
     def reported(self, ending: Ending) -> Outcome:
         """The outcome that the client is told, if the attempt ends like this."""
-        outcome = transitions.reported(self.running, self._with_steps(ending))
+        outcome = transitions.reported(self.running, self._with_steps(ending) if self.has_steps else ending)
         return self.without_its_record(outcome) if self.unprotected else outcome
 
     def without_its_record(self, outcome: Outcome) -> Outcome:
@@ -115,12 +116,8 @@ class Run(Struct, eq=False):
     def progress(self) -> Progress:
         """It is made on first use, so that an attempt without steps pays nothing."""
         if self._progress is None:
-            self._progress = Progress()
+            self._progress, self.has_steps = Progress(), True
         return self._progress
-
-    @property
-    def has_steps(self) -> bool:
-        return self._progress is not None
 
     @property
     def halted_at(self) -> str | None:
@@ -160,17 +157,9 @@ class Run(Struct, eq=False):
         self.result = result
         self.keeper.leases.release(self)
 
-    async def save(self) -> bool:
+    def save(self) -> Coroutine[Any, Any, bool]:
         """Store the result. False if it is no longer ours to store. If that fails, it is retried in the background."""
-        try:
-            if self._progress is not None:
-                await self._progress.until_idle()
-            return await self.write()
-        except BaseException as error:
-            if isinstance(error, StoreError):
-                self.keeper.reporter.store_error(self.name, error)
-            self.save_later()
-            raise
+        return self.write(is_result=True)
 
     @property
     def is_saved(self) -> bool:
@@ -185,10 +174,20 @@ class Run(Struct, eq=False):
         job = Withdrawal(self.keeper.store, self.name, self.running.owner, self.record, self.before, replaced)
         self.keeper.backlog.add(job)
 
-    async def write(self, *, linger: bool = False) -> bool:
+    async def write(self, *, linger: bool = False, is_result: bool = False) -> bool:
         """One try at making the store agree with this run. False if the record is somebody else's."""
-        saving = self.running, self.result
-        if not await self.record.write(self._wanted, linger=linger):
+        try:
+            if is_result and self._progress is not None:
+                await self._progress.until_idle()
+            saving = self.running, self.result
+            ours = await self.record.write(self._wanted, linger=linger)
+        except BaseException as error:
+            if is_result:
+                if isinstance(error, StoreError):
+                    self.keeper.reporter.store_error(self.name, error)
+                self.save_later()
+            raise
+        if not ours:
             self._announce_conflict()
             return False
         self._saved = saving

@@ -14,7 +14,7 @@ from idempotency._core.events import Kind
 from idempotency._core.record import Redirect, StoredResponse
 from idempotency._core.transitions import Ending
 from idempotency._engine.claim import Claim, Denied, Replayed
-from idempotency._engine.operation import Operation
+from idempotency._engine.operation import Operation, serving
 from idempotency._engine.run import Run
 from idempotency._engine.stand_in import StandIn
 from idempotency._http import tracing
@@ -35,6 +35,10 @@ from idempotency._http.routing.rules import Plan
 from idempotency._http.settings import Settings
 
 Answer = Run | Replayed | Denied | Redirect | Response
+
+# Where a request's scope holds its Exchange while we protect it, and afterwards its Run, or None.
+EXCHANGE = "idempotency.exchange"
+LAST_RUN = "idempotency.run"
 
 NO_CALLER: Any = object()
 # With these, a response's body or its end would bypass us.
@@ -63,15 +67,16 @@ class Exchange(Struct, eq=False):
     _position: int | None = 0
 
     @staticmethod
-    def begin(settings: Settings, plan: Plan, scope: Scope, receive: Receive, send: Send) -> "Exchange":
+    def begin(
+        settings: Settings, plan: Plan, scope: Scope, receive: Receive, send: Send, errand: Errand | None = None
+    ) -> "Exchange":
         headers = RequestHeaders(scope["headers"], settings.roles)
         limit, receive_body = plan.policy.max_request_bytes, receive
         if plan.body_limits:
             limit, receive_body = min(limit, plan.body_limits[-1]), under_route_limit(scope, receive, plan.body_limits)
         body = Body(receive_body, limit, headers.found.get(b"content-length"))
-        return Exchange(
-            settings, plan, scope, receive, send, headers, body, tracing.current_span(), scope.get("root_path", "")
-        )
+        span, root_path = tracing.current_span(), scope.get("root_path", "")
+        return Exchange(settings, plan, scope, receive, send, headers, body, span, root_path, errand)
 
     @property
     def operation(self) -> Operation | None:
@@ -86,6 +91,8 @@ class Exchange(Struct, eq=False):
         return self._capture is not None or self.answer is not None
 
     async def run(self, app: ASGIApp) -> None:
+        scope = self._scope
+        scope[EXCHANGE] = self
         try:
             try:
                 await (self.claim() if self.plan.claimant is None else self._load())
@@ -100,6 +107,9 @@ class Exchange(Struct, eq=False):
             if self.answer is not None:
                 await self.answer(self._scope, self._receive, self._send)
         finally:
+            # An outer layer may call us again with this scope, and that call needs a claim of its own.
+            del scope[EXCHANGE]
+            scope[LAST_RUN] = self._run
             self._body.close()
             if self._stand_in is not None and self._run is not None:
                 await self._stand_in.follow()  # An exception after the response may have changed the outcome.
@@ -115,14 +125,13 @@ class Exchange(Struct, eq=False):
             caller = None if caller is NO_CALLER else caller_name(caller)
             if self.errand is not None:
                 return self._follow(await self._run_of(self.errand, caller))
-            trace_id = tracing.trace_id(self._span, self._headers.found.get(b"traceparent"))
             answer: Answer
             if len(self.plan.paths) > 1:
-                wish, answer = await begin_under_any(settings.engine, self.plan, partial(self._wish, caller, trace_id))
+                wish, answer = await begin_under_any(settings.engine, self.plan, partial(self._wish, caller))
             else:
-                wish = await self._wish(caller, trace_id, self.plan)
+                wish = await self._wish(caller, self.plan)
                 answer = await settings.engine.begin(wish)
-            if isinstance(answer, Denied) or (isinstance(answer, Replayed) and answer.record.state != "done"):
+            if type(answer) is Denied or (type(answer) is Replayed and answer.record.state != "done"):
                 scope = {**self._scope, "root_path": self._root_path}
                 answer = await redirects.resolve(answer, wish, settings.engine, scope, settings.rules.framework)
         except Refusal as refusal:
@@ -135,16 +144,16 @@ class Exchange(Struct, eq=False):
             return self._refuse("record_unreadable")
         self._follow(answer)
 
-    async def _wish(self, caller: str | None, trace_id: str, plan: Plan) -> Claim:
-        name, record, stand_in = await identify(
-            self.settings, plan, self._scope, self._headers, self._body, caller, trace_id
-        )
+    async def _wish(self, caller: str | None, plan: Plan) -> Claim:
+        headers = self._headers
+        trace_id = tracing.trace_id(self._span, headers.found.get(b"traceparent"))
+        claim, stand_in = await identify(self.settings, plan, self._scope, headers, self._body, caller, trace_id)
         if stand_in is not None:
             self._stand_in, self._send = stand_in, _following(stand_in, self._send)
         if plan.policy.on_unknown != "hold":
-            record = marked(record, plan.policy, self._scope, self._root_path, self.settings.recovers)
-        self._claim = Claim(name, record, plan.policy, self.settings.run_unprotected, self._receive)
-        return self._claim
+            claim.record = marked(claim.record, plan.policy, self._scope, self._root_path, self.settings.recovers)
+        self._claim, claim.departure = claim, self._receive
+        return claim
 
     async def _run_of(self, errand: Errand, caller: str | None) -> Run:
         """The run that recovery has begun, provided that the app sees the same request and the same caller."""
@@ -203,6 +212,7 @@ class Exchange(Struct, eq=False):
             scope["extensions"] = {name: each for name, each in extensions.items() if name not in _HIDDEN_EXTENSIONS}
         if b"accept-encoding" in self._headers.found:
             narrow_accept_encoding(scope, self._headers.found[b"accept-encoding"])
+        token = serving.set(self)
         try:
             await app(scope, self._app_receive, self._app_send)
             if self._capture is not None:
@@ -214,6 +224,7 @@ class Exchange(Struct, eq=False):
             if (self.answer is None and not self._halted) or not isinstance(error, Exception):
                 raise
         finally:
+            serving.reset(token)
             if (capture := self._capture) is not None:
                 run, claim = self._run, self._claim
                 assert run is not None and claim is not None
@@ -231,7 +242,7 @@ class Exchange(Struct, eq=False):
         return run is not None and run.halted_at is not None and capture is not None and capture.status is None
 
     async def _app_receive(self) -> Message:
-        if self._position == 0 and not self._body.spooled:
+        if self._position == 0 and self._body.data:
             self._position = None
             return {"type": "http.request", "body": self._body.data, "more_body": False}
         if self._position is not None:

@@ -18,25 +18,22 @@ from idempotency._engine.engine import SHUTDOWN_GRACE
 from idempotency._engine.operation import Operation, serving
 from idempotency._engine.records import read
 from idempotency._engine.reporter import Hook
-from idempotency._http.exchange import Exchange
+from idempotency._http.exchange import EXCHANGE, LAST_RUN, Exchange
 from idempotency._http.lifespan import run_lifespan
 from idempotency._http.openapi import describe
-from idempotency._http.recovery.errand import ERRAND, Errand, errand_of
+from idempotency._http.recovery.errand import ERRAND, errand_of
 from idempotency._http.recovery.watch import Watch
 from idempotency._http.request.headers import TICKET
 from idempotency._http.response.problems import problem_response
 from idempotency._http.response.unclaimed import hiding_set_outcome
 from idempotency._http.routing.app_routes import layers, router_of
 from idempotency._http.routing.checkpoint import watch
-from idempotency._http.routing.rules import CLAIMANTS, Plan, Rules
+from idempotency._http.routing.rules import CLAIMANTS, Rules
 from idempotency._http.settings import Caller, Settings
 from idempotency.stores._store import Store
 
-# Where a request's scope holds the Settings that it has passed, its Exchange while we protect it, and its
-# Operation afterwards.
+# Where a request's scope holds the Settings that it has passed.
 SETTINGS = "idempotency.settings"
-EXCHANGE = "idempotency.exchange"
-_OPERATION = "idempotency.operation"
 
 
 class IdempotencyMiddleware:
@@ -140,7 +137,7 @@ class IdempotencyMiddleware:
 
         keyed, others = False, self._other_headers
         for name, _ in scope["headers"]:
-            if name not in others and self._is_ours(name):
+            if name not in others and (name == self._settings.key_header or self._is_ours(name)):
                 keyed = True
                 break
         if keyed or rules.keyless_matters:
@@ -152,7 +149,7 @@ class IdempotencyMiddleware:
                 if keyed and _ticket(scope) is not None and errand_of(scope) is None:
                     return await self._problem("redelivery_refused")(scope, receive, send)
             elif keyed or plan.policy.key or plan.policy.required:
-                return await self._protect(self.app, plan, scope, receive, send)
+                return await Exchange.begin(self._settings, plan, scope, receive, send).run(self.app)
         await self.app(scope, receive, hiding_set_outcome(send))
 
     async def _recover(self, recovery: Watch, scope: Scope, receive: Receive, send: Send) -> None:
@@ -164,21 +161,7 @@ class IdempotencyMiddleware:
             return await self._problem("redelivery_refused")(scope, receive, send)
         if self._rules.watched is not None:
             watch(scope, self._rules.watched, self._rewritten)
-        await self._protect(self.app, plan, scope, receive, send, errand)
-
-    async def _protect(
-        self, app: ASGIApp, plan: Plan, scope: Scope, receive: Receive, send: Send, errand: Errand | None = None
-    ) -> None:
-        exchange = scope[EXCHANGE] = Exchange.begin(self._settings, plan, scope, receive, send)
-        exchange.errand = errand
-        token = serving.set(exchange)
-        try:
-            await exchange.run(app)
-        finally:
-            serving.reset(token)
-            # An outer layer may call us again with this scope, and that call needs a claim of its own.
-            del scope[EXCHANGE]
-            scope[_OPERATION] = exchange.operation
+        await Exchange.begin(self._settings, plan, scope, receive, send, errand).run(self.app)
 
     async def _rewritten(self, router: ASGIApp, seen: Scope, scope: Scope, receive: Receive, send: Send) -> None:
         """Take a request that a middleware further in may have changed. `seen` is a copy to make a new plan from."""
@@ -191,7 +174,7 @@ class IdempotencyMiddleware:
                 if plan.policy.key:
                     plan = replace(plan, paths=plan.paths or (seen["path"],))
                 if plan.policy.key or plan.policy.required or any(self._is_ours(name) for name, _ in scope["headers"]):
-                    return await self._protect(router, plan, scope, receive, send)
+                    return await Exchange.begin(self._settings, plan, scope, receive, send).run(router)
         elif exchange.settings is self._settings and rules.reaches_a_handler(seen):
             if not exchange.claimed and exchange.plan.claimant not in seen[CLAIMANTS]:
                 raise RuntimeError(
@@ -269,8 +252,10 @@ def operation(request: HTTPConnection | Scope | Any = None) -> Operation | None:
         served = serving.get()
         return None if served is None else served.operation
     scope = getattr(request, "scope", request)
-    found: Operation | None = scope[EXCHANGE].operation if EXCHANGE in scope else scope.get(_OPERATION)
-    return found
+    if EXCHANGE in scope:
+        found: Operation | None = scope[EXCHANGE].operation
+        return found
+    return Operation(run) if (run := scope.get(LAST_RUN)) else None
 
 
 def describe_in_schema(middleware: IdempotencyMiddleware, app: Any) -> None:

@@ -13,7 +13,10 @@ _TRACEPARENT = re.compile(rb"\s*[0-9a-f]{2}-([0-9a-f]{32})-")
 
 
 def current_span() -> Any:
-    """The request's span, or None. An app that has not imported OpenTelemetry has none, and pays nothing."""
+    """The request's span, or None. An app that does not use OpenTelemetry has none, and pays next to nothing."""
+    context = sys.modules.get("opentelemetry.context")
+    if context is None or not context.get_current():  # redis-py imports it whenever it is installed.
+        return None
     trace = sys.modules.get("opentelemetry.trace")
     span = trace and trace.get_current_span()
     return span if span is not None and span.get_span_context().trace_id else None

@@ -30,18 +30,18 @@ class Clock:
         # The loop's time after which the next beat counts as late, or None while the timer is off.
         self._late_after: float | None = None
 
-    def now(self) -> float:
+    def now(self, plus: float = 0) -> float:
         self._was_read = True
         time = self.loop.time()
         if self._late_after is None:
             self._set_timer(time)
         elif time > self._late_after:
             time = self._late_after
-        return time - self._skipped
+        return time - self._skipped + plus
 
     def deadline(self) -> float:
         """The deadline of a call that starts now."""
-        return self.now() + self.timeout
+        return self.now(self.timeout)
 
     def last_start(self, deadline: float) -> float:
         return deadline - self.margin

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from typing import IO
 
 from msgspec import Struct
@@ -43,12 +43,9 @@ class Body(Struct, eq=False):
     def spooled(self) -> bool:
         return self._file is not None
 
-    async def load(self) -> None:
+    def load(self) -> Awaitable[None]:
         """Read the whole body. Raises Refusal, ClientDisconnect or ReceiveFailed, even if a hook met it first."""
-        if self._loading is not None:
-            await self._loading
-        elif not self.loaded:
-            await self._read_all()
+        return self._loading or self._read_all()
 
     async def message_at(self, position: int) -> Message:
         if self._file is None:
@@ -89,7 +86,7 @@ class Body(Struct, eq=False):
         if declared and declared.isdigit() and (len(declared) > 20 or int(declared) > self._limit):
             raise self._too_large()
         pending: list[bytes] = []
-        written, more = 0, True
+        written, more = 0, not self.loaded
         while more:
             try:
                 message = await self._receive()
@@ -104,6 +101,9 @@ class Body(Struct, eq=False):
             if self.size > self._limit:
                 raise self._too_large()
             more = message.get("more_body", False)
+            if not (more or pending or self.size > MIB):  # Most bodies come in one piece.
+                self.data = bytes(chunk)
+                break
             pending.append(chunk)
             if self.size > MIB:
                 if not more or self.size - written >= _CHUNK or len(pending) > _PIECES:

@@ -46,10 +46,14 @@ def spellings(body: bytes) -> tuple[bytes, bytes] | None:
         marked = _encode(_decode(body)) if len(body) <= PIECE else _in_pieces(body.strip(b" \t\r\n"), 0)
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
-    if _repeats_a_member(body, marked) or (len(marked) > 2 * MAX_DEPTH and _too_deep(marked)):
+    has_marks = _MARK in marked
+    # Only a mark makes the text longer. So if there is none, and the length is the same, no member was dropped.
+    if (has_marks or len(marked) != len(body)) and _repeats_a_member(body, marked):
+        return None
+    if len(marked) > 2 * MAX_DEPTH and _too_deep(marked):
         return None
     as_written = by_value = marked
-    if _MARK in marked:
+    if has_marks:
         pieces = marked.split(_MARK)
         as_written = b"".join(pieces)
         plainer = {number: _by_value(number) for number in set(pieces[1::2])}
@@ -155,12 +159,17 @@ def _repeats_a_member(body: bytes, canonical: bytes) -> bool:
 
 def _too_deep(canonical: bytes) -> bool:
     """Where the parser gives up depends on the stack beneath it, and a fingerprint must not."""
-    if canonical.count(b"[") + canonical.count(b"{") <= MAX_DEPTH:
-        return False
     if _BACKSLASH in canonical:
         canonical = canonical.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = canonical.translate(_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(marks.split(b'"')[::2])
-    for _ in range(MAX_DEPTH):
-        brackets = brackets.replace(b"[]", b"")
+    brackets = canonical.translate(_BRACKETS, _NOT_STRUCTURE)
+    quotes = brackets.count(b'"')
+    if len(brackets) - quotes <= 2 * MAX_DEPTH:
+        return False
+    if 2 * brackets.count(b'""') == quotes:  # No string holds a bracket.
+        brackets = brackets.translate(None, b'"')
+    else:
+        brackets = b"".join(brackets.replace(b'""', b"").split(b'"')[::2])
+    depth = 0
+    while brackets and depth < MAX_DEPTH:
+        brackets, depth = brackets.replace(b"[]", b""), depth + 1
     return bool(brackets)

@@ -45,13 +45,25 @@ def fingerprints(method: str, path: str, query: bytes, forms: Forms) -> tuple[by
     return fingerprint(method, path, query, released), meaning
 
 
+def is_parsed(content_type: bytes) -> bool:
+    return _kind(content_type) in ("json", "form")
+
+
+def as_sent(method: str, path: str, query: bytes, content_type: bytes, content_encoding: bytes, body: bytes) -> bytes:
+    """A digest of everything that the fingerprints are made from, byte for byte."""
+    parts = f"{method} {path}".encode("utf-8", "surrogatepass"), query, content_type, content_encoding
+    return digest(b"".join([*(b"%d:%b" % (len(part), part) for part in parts), body]))
+
+
 def small_body(content_type: bytes, body: bytes) -> Forms:
     """The forms of a body of up to MAX_PARSED bytes."""
     kind = _kind(content_type) if body else "bytes"
     if kind == "json" and (spellings := canonical_json.spellings(body.removeprefix(BOM_UTF8))):
         as_written, by_value = spellings
-        released = _bytes([body]) if body.startswith(BOM_UTF8) else b"j" + as_written
-        return released, b"j" + by_value
+        plain = b"j" + by_value
+        if body.startswith(BOM_UTF8):
+            return _bytes([body]), plain
+        return plain if as_written is by_value else b"j" + as_written, plain
     if kind == "form" and body.count(b"&") < MAX_FIELDS:
         form = b"f" + _fields(body)
         return form, form

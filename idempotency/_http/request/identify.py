@@ -14,6 +14,7 @@ from idempotency._core.identity import operation_id
 from idempotency._core.policy import terms_of
 from idempotency._core.record import MAX_PATH, Record, Terms
 from idempotency._core.sameness import NOBODY
+from idempotency._engine.claim import Claim
 from idempotency._engine.ownership import new_owner
 from idempotency._engine.reporter import logger
 from idempotency._engine.stand_in import StandIn
@@ -25,6 +26,9 @@ from idempotency._http.request.parsing import INLINE, forms_in_thread
 from idempotency._http.response.problems import Refusal
 from idempotency._http.routing.rules import Plan
 from idempotency._http.settings import Settings
+
+# Parsing a body of this size costs several times as much as asking the store whether it is a retry.
+_LOOK_FIRST = 8 * 1024
 
 
 async def call_hook(hook: Callable[[Request], Any], scope: Scope, body: Body) -> Any:
@@ -52,12 +56,13 @@ async def identify(
     body: Body,
     caller: str | None,
     trace_id: str,
-) -> tuple[str, Record, StandIn | None]:
-    """The operation's id, the record that its first attempt would make, and its stand-in if its key is folded."""
+) -> tuple[Claim, StandIn | None]:
+    """The request's claim, and its stand-in if its key is folded."""
     policy, method, path = plan.policy, scope["method"], plan.paths[0] if plan.paths else scope["path"]
     ticket = key = folded = stand_in = None
-    if TICKET in headers.found:
-        if (ticket := redelivery.read_ticket(headers.found[TICKET])) is None:
+    found = headers.found
+    if TICKET in found:
+        if (ticket := redelivery.read_ticket(found[TICKET])) is None:
             raise Refusal("redelivery_refused")
     elif policy.key is None:
         key = parse_key(headers.keys)
@@ -67,20 +72,26 @@ async def identify(
     if ticket is None and policy.key is not None:
         key = checked_key(await _ask(policy.key, "key", scope, body))
 
-    if policy.fingerprint is None:
-        content_type = headers.found.get(b"content-type", b"")
-        if body.size <= INLINE and b"content-encoding" not in headers.found:
-            forms = fingerprint.small_body(content_type, body.data)
-        else:
-            forms = await forms_in_thread(body, content_type, headers.found.get(b"content-encoding", b""))
-    else:
-        chosen = await _ask(policy.fingerprint, "fingerprint", scope, body)
-        if not isinstance(chosen, bytes | str):
-            raise TypeError(f"fingerprint must return bytes, not {type(chosen).__name__}")
-        forms = fingerprint.chosen_body(chosen.encode() if isinstance(chosen, str) else chosen)
-
     endpoint = "" if policy.key is None else f"{method} {path}"
     name = ticket[0] if ticket else operation_id(settings.engine.store.prefix, caller, endpoint, key or "")
+    query, content_type = scope.get("query_string", b""), found.get(b"content-type", b"")
+    as_sent, seen = b"", None
+    if len(body.data) >= _LOOK_FIRST and policy.fingerprint is None and fingerprint.is_parsed(content_type):
+        as_sent = fingerprint.as_sent(method, path, query, content_type, found.get(b"content-encoding", b""), body.data)
+        if not (folded or settings.run_unprotected):
+            seen = await settings.engine.look(name)
+
+    if seen is not None and seen.record.as_sent == as_sent:
+        digest, meaning = seen.record.fingerprint, seen.record.meaning
+    else:
+        if policy.fingerprint is not None:
+            forms = await _chosen_forms(policy.fingerprint, scope, body)
+        elif body.size <= INLINE and b"content-encoding" not in found:
+            forms = fingerprint.small_body(content_type, body.data)
+        else:
+            forms = await forms_in_thread(body, content_type, found.get(b"content-encoding", b""))
+        digest, meaning = fingerprint.fingerprints(method, path, query, forms)
+
     if key and folded and not (stand_in := await _reserve(settings, caller, folded, name, key, terms_of(policy))):
         name, key = operation_id(settings.engine.store.prefix, caller, "", folded), folded
     credentials, identity = b"", None
@@ -92,7 +103,6 @@ async def identify(
                 "If the API has several callers, set `caller` (on the gateway, `caller_header`)."
             )
     keeps = policy.keep_request and not body.spooled
-    digest, meaning = fingerprint.fingerprints(method, path, scope.get("query_string", b""), forms)
     record = Record(
         "running",
         key or "",
@@ -105,12 +115,20 @@ async def identify(
         terms=terms_of(policy),
         identity=identity,
         meaning=meaning,
+        as_sent=as_sent,
         route=plan.route,
         trace_id=trace_id,
         request=kept.keep(scope, body.data, settings.key_header) if keeps else None,
         ticket=ticket[1] if ticket else b"",
     )
-    return name, record, stand_in
+    return Claim(name, record, policy, settings.run_unprotected, seen), stand_in
+
+
+async def _chosen_forms(hook: Callable[[Request], Any], scope: Scope, body: Body) -> fingerprint.Forms:
+    chosen = await _ask(hook, "fingerprint", scope, body)
+    if not isinstance(chosen, bytes | str):
+        raise TypeError(f"fingerprint must return bytes, not {type(chosen).__name__}")
+    return fingerprint.chosen_body(chosen.encode() if isinstance(chosen, str) else chosen)
 
 
 async def _reserve(

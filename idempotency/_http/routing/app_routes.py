@@ -118,6 +118,7 @@ class AppRoutes(Framework):
         self._index: PathIndex[AppRoute] = PathIndex()
         for route in self.direct:
             self._index.add(route.path + "/{rest:path}" if route.is_mount or not route.path else route.path, route)
+        self._found: dict[tuple[str, str, str | None], AppRoute] = {}
         self._has_mounts = any(route.is_mount for route in self.direct)
         # False if a route also looks at something else, such as the Host header.
         self.goes_by_path: bool = all(route.goes_by_path for route in self.direct)
@@ -152,8 +153,16 @@ class AppRoutes(Framework):
 
     def find(self, scope: Scope) -> AppRoute | None:
         """The route that the request reaches, or else the mount under which we can't find one."""
-        route, child = self._match(scope)
-        return (route and route.inner and route.inner.find(child)) or route
+        request = scope["method"], scope["path"], scope.get("root_path")
+        if (found := self._found.get(request)) is None:
+            route, child = self._match(scope)
+            found = (route and route.inner and route.inner.find(child)) or route
+            # A path with parameters seldom comes again, and clients could fill the memory with such paths.
+            if found is not None and self.goes_by_path and "{" not in found.template and found.methods:
+                if len(self._found) >= 10_000:  # A root path may come from a header.
+                    self._found.clear()
+                self._found[request] = found
+        return found
 
     def mounts(self) -> Iterator[AppRoute]:
         """The mounts whose routes we can see, at any depth."""

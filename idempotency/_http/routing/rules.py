@@ -89,7 +89,8 @@ class Rules:
 
     def plan_for(self, scope: Scope, route: AppRoute | None, claimants: Sequence[Claimant]) -> Plan | None:
         pattern, guess = self._patterns.find(self.framework, scope) if self._patterns.all else (None, None)
-        plan = self._plan(scope["method"], pattern, guess, route, claimants)
+        slot = scope["method"], pattern, guess, route, claimants
+        plan = self._plans.get(slot) or self._plan(*slot)
         if plan is not None and plan.policy.key is not None:
             paths = self._paths(scope, guess, route, claimants)
             return plan if paths == (scope["path"],) else replace(plan, paths=paths)

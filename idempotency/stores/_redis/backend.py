@@ -1,6 +1,6 @@
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
 from datetime import timedelta
 from functools import lru_cache, partial
 from typing import Any
@@ -17,10 +17,9 @@ from idempotency.stores._redis.index import merge_shards
 from idempotency.stores._redis.link import Link
 from idempotency.stores._redis.scripts import CREATE, DELETE, DUE, GET, GET_MANY, REPLACE
 from idempotency.stores._redis.servers import servers_of
-from idempotency.stores._redis.session import Session, checked
+from idempotency.stores._redis.session import Session, checked, entry_of
 
 _SHARDS = [f"{shard:02x}" for shard in range(256)]
-_HEAD = VERSION_BYTES + 6
 # About how many bytes of records `get_many` asks for at once: from one shard, and from all together.
 _SHARD_BYTES = 1024 * 1024
 _ALL_SHARDS_BYTES = 8 * _SHARD_BYTES
@@ -53,32 +52,42 @@ class RedisBackend(Backend):
         self._closers: dict[asyncio.AbstractEventLoop, AsyncGenerator[None, None]] = {}
         self._warnings = Warnings()
         # The shards whose server has shown that it can run every script.
-        self._checked: set[str] = set()
+        self._checked: dict[str, tuple[str, str]] = {}
         after_fork(self, RedisBackend._leave_connections_to_parent)
 
-    async def create(self, name: str, write: Write) -> int | Entry:
-        session = self._sessions.get(asyncio.get_running_loop()) or await self._session()
-        check = b"" if name[:2] in self._checked else b"check"
-        arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due), check)
-        reply = await session.read(CREATE, self._keys(name), arguments, self._min_replicas)
-        if type(reply) is not int:
-            return _entry(*reply)
-        if check:
-            self._checked.add(name[:2])
-        return reply
+    # Every request comes to one of these two, so once they have a session they do without a coroutine of their own.
 
-    async def replace(self, name: str, version: bytes, write: Write) -> int | None:
-        session = self._sessions.get(asyncio.get_running_loop()) or await self._session()
+    def create(self, name: str, write: Write) -> Coroutine[Any, Any, int | Entry]:
+        session = self._sessions.get(asyncio.get_running_loop())
+        if session is None or (shard := self._checked.get(name[:2])) is None:
+            return self._create_with_check(name, write)
+        arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due), b"")
+        return session.read(CREATE, (shard[0] + name, shard[1]), arguments, self._min_replicas)
+
+    def replace(self, name: str, version: bytes, write: Write) -> Coroutine[Any, Any, int | None]:
+        if (session := self._sessions.get(asyncio.get_running_loop())) is None:
+            return self._replace_in_new_session(name, version, write)
         arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due), version)
-        written: int | None = await session.run(REPLACE, self._keys(name), arguments, self._min_replicas)
-        return written
+        return session.run(REPLACE, self._keys(name), arguments, self._min_replicas)
+
+    async def _create_with_check(self, name: str, write: Write) -> int | Entry:
+        session, check = await self._session(), b"" if name[:2] in self._checked else b"check"
+        arguments = (write.version, write.data, _duration(write.ttl), _duration(write.due), check)
+        found: int | Entry = await session.read(CREATE, self._keys(name), arguments, self._min_replicas)
+        if isinstance(found, int):
+            self._checked[name[:2]] = self._shards[name[:2]]
+        return found
+
+    async def _replace_in_new_session(self, name: str, version: bytes, write: Write) -> int | None:
+        await self._session()
+        return await self.replace(name, version, write)
 
     async def delete(self, name: str, version: bytes) -> bool:
         return bool(await (await self._session()).run(DELETE, self._keys(name), (version,), self._min_replicas))
 
     async def get(self, name: str) -> Entry | None:
-        reply = await (await self._session()).read(GET, self._keys(name), ())
-        return None if reply is None else _entry(*reply)
+        found: Entry | None = await (await self._session()).read(GET, self._keys(name), ())
+        return found
 
     async def get_many(self, names: Sequence[str]) -> list[Entry | None]:
         by_shard: defaultdict[str, list[str]] = defaultdict(list)
@@ -155,7 +164,7 @@ class RedisBackend(Backend):
                 # While a slot moves, its keys are on two nodes. `get` copes with that, and raises any other error.
                 return entries + await super().get_many(rest)
             now, *values = reply
-            entries += [None if value is None else _entry(now, value) for value in values]
+            entries += [None if value is None else entry_of(now, value) for value in values]
             if not values:  # The next record is too large for the script.
                 entries.append(await self.get(rest[0]))
         return entries
@@ -188,10 +197,6 @@ class RedisBackend(Backend):
     def _leave_connections_to_parent(self) -> None:
         _inherited.append((self._sessions, self._closers))
         self._sessions, self._closers = {}, {}
-
-
-def _entry(now: int, value: bytes) -> Entry:
-    return Entry(value[:VERSION_BYTES], value[_HEAD:], int.from_bytes(value[VERSION_BYTES:_HEAD]), now)
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ from typing import Any
 from redis import exceptions
 
 from idempotency._core.errors import NotSentError, StoreError
-from idempotency.stores._backend import TakenError
+from idempotency.stores._backend import VERSION_BYTES, Entry, TakenError
 from idempotency.stores._clock import Clock
 from idempotency.stores._redis.link import Command, pack
 from idempotency.stores._redis.scripts import CREATE, GET, Script, code_of, explain
@@ -16,6 +16,8 @@ from idempotency.stores._redis.servers import Servers
 # says how large the record is. We then ask again, in the queue for large replies.
 _SMALL_RECORD = b"%d" % (32 * 1024)
 _ANY_SIZE = b""
+# A value begins with its version and the time of its write.
+_HEAD = VERSION_BYTES + 6
 # Redis gives these before it changes anything.
 _REFUSALS = ("OOM", "READONLY", "TRYAGAIN", "ASK", "UNFIT")
 
@@ -44,29 +46,31 @@ class Session:
     async def run(self, script: Script, keys: tuple[str, ...], arguments: tuple[Any, ...], replicas: int = 0) -> Any:
         """The reply of a script that returns no record."""
         packed = pack((b"EVALSHA", script.sha, len(keys), *keys, *arguments))
-        command = Command(packed, self.clock.deadline(), replicas)
+        command = Command(packed, self.clock.now(self.clock.timeout), replicas)
         reply = await self.servers.call(keys[0], command)
         if isinstance(reply, exceptions.ResponseError):
             return await self._recover(reply, command, script, keys, arguments)
         return reply
 
     async def read(self, script: Script, keys: tuple[str, str], arguments: tuple[Any, ...], replicas: int = 0) -> Any:
-        """The reply of CREATE or GET: an integer, None, or the time and a whole record."""
+        """The reply of CREATE or GET: an integer, None, or an Entry."""
         # One read at a time may bring a record of any size, so that a lone replay always takes one round trip.
         arguments = (_SMALL_RECORD if self._reading else _ANY_SIZE, *arguments)
         packed = pack((b"EVALSHA", script.sha, b"2", *keys, *arguments))
-        command = Command(packed, self.clock.deadline(), replicas)
+        command = Command(packed, self.clock.now(self.clock.timeout), replicas)
         self._reading += 1
         try:
             while True:
                 reply = await self.servers.call(keys[0], command)
                 if isinstance(reply, exceptions.ResponseError):
                     reply = await self._recover(reply, command, script, keys, arguments)
-                if type(reply) is not list or len(reply) == 2:
+                if type(reply) is not list:
                     return reply
+                if len(reply) == 2:
+                    return entry_of(reply[0], reply[1])
                 found = await self._read_large(command, keys[0], reply[0])
                 if script is GET or _is_anothers(found, arguments[1]):
-                    return found
+                    return found and entry_of(*found)
                 # The name has become free since, so claim it again.
         finally:
             self._reading -= 1
@@ -108,6 +112,10 @@ class Session:
             # A refusal changed nothing, but an earlier try whose reply was lost may have.
             raise first.failure(explain(reply))
         return checked(reply)
+
+
+def entry_of(now: int, value: bytes) -> Entry:
+    return Entry(value[:VERSION_BYTES], value[_HEAD:], int.from_bytes(value[VERSION_BYTES:_HEAD]), now)
 
 
 def checked(reply: Any) -> Any:
