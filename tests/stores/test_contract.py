@@ -199,8 +199,11 @@ async def test_closing_leaves_no_task_and_the_store_opens_again(store):
 async def test_one_store_serves_many_loops_and_threads(store):
     key = name()
 
+    async def create():
+        return await store._backend.create(key, write())
+
     def in_own_loops():
-        return [asyncio.run(store._backend.create(key, write())) for _ in range(2)]
+        return [asyncio.run(create()) for _ in range(2)]
 
     results = await asyncio.gather(*(asyncio.to_thread(in_own_loops) for _ in range(3)))
     assert sum(isinstance(each, int) for pair in results for each in pair) == 1

@@ -64,6 +64,10 @@ def test_cluster_client_still_shows_its_settings():
     assert driver.slot_of("a{foo}b") == 12182
 
 
+def test_error_reply_still_becomes_its_own_exception():
+    assert type(driver.parse_error("READONLY You can't write against a read only replica.")).__name__ == "ReadOnlyError"
+
+
 def test_url_still_gives_its_options():
     assert driver.options_in("rediss://app@?db=2") == {"username": "app", "db": 2, "ssl": True}
 

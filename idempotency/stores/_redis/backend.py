@@ -56,6 +56,7 @@ class RedisBackend(Backend):
         after_fork(self, RedisBackend._leave_connections_to_parent)
 
     # Every request comes to one of these two, so once they have a session they do without a coroutine of their own.
+    # They must therefore be called on the event loop that awaits them.
 
     def create(self, name: str, write: Write) -> Coroutine[Any, Any, int | Entry]:
         session = self._sessions.get(asyncio.get_running_loop())

@@ -15,8 +15,7 @@ from idempotency.stores._clock import Clock
 from idempotency.stores._redis import driver
 
 _INCOMPLETE = object()
-# Under RESP3 a server may send a notice between two replies. Releases of hiredis before 3.2 have no type for it.
-_NOTICE = getattr(hiredis, "PushNotification", None)
+_Notice = hiredis.PushNotification
 
 
 class Wire(asyncio.Protocol):
@@ -51,7 +50,7 @@ class Wire(asyncio.Protocol):
             while (reply := reader.gets()) is not _INCOMPLETE:
                 if isinstance(reply, exceptions.ConnectionError):  # Such as LOADING or NOAUTH.
                     raise reply
-                if type(reply) is not _NOTICE:
+                if type(reply) is not _Notice:  # Under RESP3 a server may send one between two replies.
                     replies.append(reply)
             if len(replies) > self._expected:
                 raise exceptions.InvalidResponse("It sent a reply that no command had asked for")

@@ -3,7 +3,7 @@
 import asyncio
 import gzip
 import time
-from unittest.mock import AsyncMock
+from unittest.mock import Mock
 
 import pytest
 from fastapi import FastAPI
@@ -168,7 +168,7 @@ async def test_loaded_objects_stay_usable_when_the_receipt_answers(serve, shop, 
 @on("sqlite")
 async def test_step_costs_two_writes_to_the_store(serve, shop, store, monkeypatch):
     backend = backend_in(store)
-    monkeypatch.setattr(backend, "replace", AsyncMock(wraps=backend.replace))
+    monkeypatch.setattr(backend, "replace", Mock(wraps=backend.replace))
     await serve(shop.handler(names="abc"))()
     assert backend.replace.call_count == 3 * 2 + 1  # The last stores the response.
 
