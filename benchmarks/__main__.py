@@ -12,12 +12,12 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import commits, growth, guards, in_process, over_http, postgres, recovery, review, steps
+from benchmarks import commits, growth, guards, in_process, over_http, postgres, recovery, review, status, steps
 from benchmarks.contenders import MODES, PEERS, SIZES
 from tests.support.servers import RedisServer
 from tests.support.topologies import Cluster
 
-PARTS = ("cpu", "http", "memory", "growth", "postgres", "guard", "steps", "recovery", "review")
+PARTS = ("cpu", "http", "memory", "growth", "postgres", "guard", "steps", "recovery", "review", "status")
 
 parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
@@ -67,7 +67,7 @@ with contextlib.ExitStack() as stack:
         run(growth.memory(redis, rivals))
     if "growth" in parts:
         run(growth.cost(redis, stack.enter_context(RedisServer(directory())), options.rounds))
-        run(growth.large_bodies(redis, options.rounds))
+        run(growth.large_bodies(redis, options.rounds, rivals))
     if "postgres" in parts:
         postgres.measure(run, options.rounds, directory(), small=options.small)
     if "guard" in parts:
@@ -79,6 +79,9 @@ with contextlib.ExitStack() as stack:
     if "review" in parts:
         flush()
         run(review.measure(redis.url, options.small))
+    if "status" in parts:
+        flush()
+        run(status.measure(redis.url, options.rounds, rivals if options.against else (), options.small))
     if options.chart:
         from benchmarks.chart import draw
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 
 from starlette.routing import Route, Router
 
@@ -79,16 +80,18 @@ async def cost(redis, full_redis, rounds):
     table("First request, µs, with the harness", rows)
 
 
-async def large_bodies(redis, rounds):
-    subject, rows = Subject("ours", redis.url), {}
+async def large_bodies(redis, rounds, rivals):
+    subjects, costs, stalls = [Subject(name, redis.url) for name in ("ours", *rivals)], {}, {}
     for size in (10_000, 100_000, 1_000_000, 4_000_000):
-        body, cpu, stalls = payload(size), [], []
-        for _ in range(rounds):
-            cpu.append(await subject.cpu("first", 1, body, 4) / (size / 1000))
-            stalls.append(await longest_stall(subject.send_one(body)))
+        body, cpu, waits = payload(size), defaultdict(list), defaultdict(list)
+        for subject in subjects * rounds:
+            cpu[subject.name].append(await subject.cpu("first", 1, body, 4) / (size / 1000))
+            waits[subject.name].append(await longest_stall(subject.send_one(body)))
             redis.call("FLUSHALL")
-        rows[f"{size:,} bytes each way"] = {"CPU, µs per KB": summary(cpu), "longest stall, ms": summary(stalls)}
-    table("First request", rows)
+        for rows, samples in ((costs, cpu), (stalls, waits)):
+            rows[f"{size:,} bytes each way"] = {name: summary(each) for name, each in samples.items()}
+    table("CPU of a first request, µs per KB", costs)
+    table("Longest stall, ms", stalls)
 
 
 async def longest_stall(work):

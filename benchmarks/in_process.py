@@ -87,8 +87,10 @@ async def measure(stores, flush, rounds, sizes, rivals, modes):
     subjects = [Subject(name, url) for name, url in urls.items()]
     gc.freeze()  # Or each collection would walk the modules of all the contenders.
     rows, shares = {}, {}
-    for size in sizes:
-        body, small = payload(SIZES[size]), size == "200 B"
+    # Most APIs answer a large request with a small response. In the other rows the response is as large as the request.
+    shapes = [(size, size) for size in sizes] + ([("20 KB", "200 B")] if "20 KB" in sizes else [])
+    for size, answer in shapes:
+        body, response, small = payload(SIZES[size]), payload(SIZES[answer]), size == "200 B"
         cases = [(mode, concurrency) for mode in ("first", "replay") for concurrency in (64, 1)]
         for mode, concurrency in [*cases, ("keyless", 1)] if small else cases:
             if mode not in modes:
@@ -99,16 +101,18 @@ async def measure(stores, flush, rounds, sizes, rivals, modes):
             samples = {subject.name: [] for subject in entrants}
             # A machine's speed can change within a second, so each round goes through the contenders several times.
             passes = 3 if small else 1
-            for turn in range(-1, rounds if small else min(rounds, 3)):  # The first round warms up.
+            for turn in range(-1, min(rounds, 3) if size == "1 MB" else rounds):  # The first round warms up.
                 spent = dict.fromkeys(samples, 0.0)
                 for shift in range(passes if turn >= 0 else 1):
                     shift = (turn + shift) % len(entrants)
                     for subject in entrants[shift:] + entrants[:shift]:
-                        spent[subject.name] += await subject.cpu(mode, concurrency, body, count) / passes
+                        spent[subject.name] += (
+                            await subject.cpu(mode, concurrency, body, count, response=response) / passes
+                        )
                         flush()
                 for name in samples if turn >= 0 else ():
                     samples[name].append(spent[name] - spent["bare"])
-            row = f"{mode}, {concurrency} at a time, {size}"
+            row = f"{mode}, {concurrency} at a time, {size}" + ("" if size == answer else f" in and {answer} out")
             rows[row] = {name: summary(each) for name, each in samples.items() if name != "bare"}
             # Each round is compared with itself, which cancels most of the drift in the machine's speed.
             shares[row] = {

@@ -13,6 +13,9 @@ import httpx
 from benchmarks.contenders import SIZES, payload, summary, table
 from tests.support.servers import Process, Uvicorn, free_port
 
+# Seconds. A round must hold thousands of requests before its 99th percentile means anything.
+_LONG_ROUND = 5
+
 
 def wrk(target, mode, connections, body_file, seconds, prefix=None):
     script = Path(__file__).with_name("load.lua")
@@ -68,10 +71,12 @@ def measure(stores, flush, rounds, sizes, rivals, modes, directory):
             entrants = list(servers) if small else names
             for mode in (mode for mode in modes if small or mode != "keyless"):
                 for connections in (64, 1):
-                    headline = small and (mode, connections) == ("first", 64)
-                    seconds = 2 if headline or (size, connections) == ("1 MB", 64) else 1
+                    if (size, connections) == ("1 MB", 64) or (mode, connections) == ("keyless", 1):
+                        continue  # The first overwhelms one worker, and the second says nothing new.
+                    headline = small and connections == 64 and mode != "keyless"
+                    seconds = _LONG_ROUND if headline else 1
                     samples = {name: [] for name in entrants}
-                    for turn in range(rounds if headline else min(rounds, 3)):
+                    for turn in range(min(rounds, 5 if headline else 3)):
                         shift = turn % len(entrants)
                         for name in entrants[shift:] + entrants[:shift]:
                             samples[name].append(
@@ -79,7 +84,7 @@ def measure(stores, flush, rounds, sizes, rivals, modes, directory):
                             )
                             flush()
                     row = f"{mode}, {connections} at a time, {size}"
-                    for column, figures in enumerate((rates, medians, tails)):
+                    for column, figures in enumerate((rates, medians, tails) if headline else (rates, medians)):
                         figures[row] = {name: summary([run[column] for run in runs]) for name, runs in samples.items()}
     table("Correct responses per second", rates)
     table("Median latency, ms", medians)
