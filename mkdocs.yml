@@ -4,6 +4,15 @@ use_directory_urls: false
 hooks: [scripts/docs_hooks.py]
 watch: [README.md, idempotency]
 
+nav:
+  - Start: [index.md, tutorial.md, demo.md, glossary.md]
+  - Protect an API: [configuration.md, fastapi.md, frameworks.md, webhooks.md, graphql.md, gateway.md, testing.md]
+  - Finish what was begun: [steps.md, exactly-once.md, recovery.md, guard.md]
+  - Call a protected API: [http.md, client.md]
+  - Settle cases: [cases.md, review.md, runbook.md]
+  - Deploy: [production.md, redis.md, postgres.md, monitoring.md, encryption.md]
+  - Look up: [guarantees.md, api.md, performance.md, faults.md, storage.md, architecture.md]
+
 theme:
   name: material
   font: false

@@ -107,8 +107,8 @@ class Worker(Process):
         return True
 
 
-def source_of(url, *headings):
-    blocks = [source for heading, source in examples(PAGE) if heading in headings]
+def source_of(url, *headings, page=PAGE):
+    blocks = [source for heading, source in examples(page) if heading in headings]
     assert len(blocks) == len(headings)
     return "\n".join(blocks).replace("redis://localhost:6379/0", url)
 
@@ -207,7 +207,8 @@ wsgi_app = get_wsgi_application()
 
 @pytest.mark.parametrize("framework", [FLASK, DJANGO], ids=["Flask", "Django"])
 def test_wsgi_app_replays_and_holds_a_crash(framework, redis_url, shared_redis, tmp_path):
-    (tmp_path / "shop.py").write_text(VIEW + framework + source_of(redis_url, "Flask and Django on WSGI"))
+    recipe = source_of(redis_url, "Flask and Django on WSGI", page="docs/frameworks.md")
+    (tmp_path / "shop.py").write_text(VIEW + framework + recipe)
     with Uvicorn("shop:app", "--app-dir", tmp_path, env={"STORE": redis_url}) as server, httpx.Client() as client:
         first, repeat, crash, held = (
             client.post(f"{server.url}/pay", content=key, headers={"Idempotency-Key": key}, timeout=30)

@@ -15,7 +15,7 @@ from idempotency.stores._backend import Write
 from tests.support.asgi import client_for, eventually
 from tests.support.topologies import info
 
-# The rule that docs/production.md gives.
+# The rule that docs/redis.md gives.
 ACL = (
     "~idempotency:* +eval +evalsha +get +getrange +set +del +zadd +zrem +zrange +time +scan +info +wait "
     "+ping +client|setname"

@@ -113,8 +113,8 @@ class RedisServer(Process):
 
 
 class Uvicorn(Process):
-    def __init__(self, app, *options, env=None):
+    def __init__(self, app, *options, env=None, cwd=ROOT):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         command = [sys.executable, "-m", "uvicorn", app, "--port", port, "--log-level", "warning", *options]
-        super().__init__(command, port, env=env)
+        super().__init__(command, port, env=env, cwd=cwd)
