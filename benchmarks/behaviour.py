@@ -1,7 +1,8 @@
 """What this library and four others do when the same work comes twice. The README's table of alternatives is from here.
 
 Each call is made by a new process, on a Redis and a PostgreSQL that this script starts. Every library has its default
-settings, except for a lease of one second where it has one. The figures are counts of real effects.
+settings, except for a lease of one second where it has one. With steps, each has a check function that asks the ledger.
+The figures are counts of real effects.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 
 import httpx
 import redis
@@ -22,7 +24,7 @@ from fastapi import FastAPI
 
 from benchmarks.contenders import PEERS, layer
 from benchmarks.guards import STEPS, dbos_workflow, powertools_function
-from idempotency import Policy, operation
+from idempotency import Done, NotDone, Policy, operation
 from tests.support.databases import PostgresServer
 from tests.support.servers import RedisServer
 
@@ -48,6 +50,11 @@ def effect(name, call):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def check(name, call, op):
+    with redis.Redis.from_url(call["redis"]) as ledger:
+        return Done() if ledger.hexists(f"ledger:{call['key']}", name) else NotDone()
+
+
 async def over_http(library, call):
     app, has_steps = FastAPI(), library == "ours, with steps"
     middleware, options = layer("ours" if has_steps else library, call["redis"])
@@ -63,7 +70,7 @@ async def over_http(library, call):
     async def checkout(cart: dict):
         for name in STEPS:
             if has_steps:
-                await operation().step(name, effect, name, call)
+                await operation().step(name, effect, name, call, on_unknown=partial(check, name, call))
             else:
                 effect(name, call)
         return cart

@@ -59,4 +59,6 @@ def test_every_command_prints_what_the_tutorial_shows(tmp_path):
     with reader.serving:
         for language, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
             reader.save(text) if language == "python" else reader.follow(text)
+        assert ">c</a>" in reader.run("curl -s -u finance:tutorial localhost:8000/review/cases")
+        assert reader.run("curl -s -u finance:wrong localhost:8000/review/cases") == "Unauthorized"
     assert (tmp_path / "ledger.txt").read_text() == "charged ch_60\nmailed ch_60\n"
