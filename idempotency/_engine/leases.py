@@ -32,7 +32,8 @@ class Leases:
         self._renew_at[holder] = when
         if lease < self._shortest:
             self._shortest = lease
-        if when < self._wake_at:
+        # A timer that is due is left to fire. On a busy loop, each turn's late holders would put it off to the next.
+        if when < self._wake_at and self._loop.time() < self._wake_at:
             self._wake(when)
 
     def release(self, holder: Holder) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 from idempotency import Cases, ConflictError
 from idempotency._engine.operation import Operation
+from idempotency._engine.run import Run
 from idempotency.stores._backend import Write
 from tests.engine.tools import RECEIPT, failing, logged
 from tests.support.asgi import eventually
@@ -93,3 +94,25 @@ async def test_renewal_is_timed_from_the_write_and_not_from_its_reply(worker, ot
         await worker.begin(lease=300, on_unknown="rerun")
     worker.store.commands.clear()
     await eventually(lambda: worker.store.commands["replace"], timeout=3)
+
+
+async def test_stream_of_late_claims_does_not_put_renewals_off(worker, other, monkeypatch):
+    """Each turn of a busy loop takes a tenth of the lease, and brings a claim whose renewal is already due."""
+    loop, backend, passed = asyncio.get_running_loop(), worker.store.backend, 0
+    loop_clock, store_clock = loop.time, backend._clock
+    monkeypatch.setattr(loop, "time", lambda: loop_clock() + passed)
+    monkeypatch.setattr(backend, "_clock", lambda: store_clock() + passed * 1000)
+
+    async def reply_takes_some_turns(command, name):
+        for _ in range(4):
+            await asyncio.sleep(0)
+
+    answers = [await worker.begin(lease=30, on_unknown="rerun")]
+    worker.store.after, claims = reply_takes_some_turns, []
+    for number in range(40):
+        claims.append(asyncio.create_task(worker.begin(f"k{number}", lease=30)))
+        passed += 3
+        await asyncio.sleep(0)
+    answers.append(await other.begin(lease=30, on_unknown="rerun"))
+    await asyncio.gather(*claims)
+    assert sum(isinstance(answer, Run) for answer in answers) == 1
