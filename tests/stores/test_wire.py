@@ -8,9 +8,12 @@ import pytest
 from redis import exceptions
 from redis.asyncio import Redis
 
+from idempotency import StoreError, open_store
+from idempotency.stores._backend import Write
 from idempotency.stores._clock import Clock
 from idempotency.stores._redis import driver
 from idempotency.stores._redis.wire import Wire
+from idempotency.stores._store import backend_in
 
 ECHO = hiredis.pack_command(("ECHO", "x"))
 
@@ -75,3 +78,29 @@ async def test_notice_is_never_taken_for_a_reply(shared_redis):
         assert not replies.done()
         wire.data_received(b":1\r\n")
         assert await replies == [1]
+
+
+async def test_command_ends_when_the_server_stops_sending_during_a_long_write():
+    """A proxy that has lost its Redis may close its own side, and go on reading."""
+    hung_up = []
+
+    async def serve(reader, writer):
+        parser, size = hiredis.Reader(), 0
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while size < 50_000 and (data := await reader.read(2**16)):
+                size += len(data)
+                parser.feed(data)
+                while command := parser.gets():
+                    writer.write(b"%1\r\n+proto\r\n:3\r\n" if command[0] == b"HELLO" else b"+OK\r\n")
+            writer.write_eof()
+            hung_up.append(size)
+            while await reader.read(2**16):
+                pass
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        store = open_store(f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}", timeout=2)
+        with pytest.raises(StoreError):
+            async with asyncio.timeout(5):
+                await backend_in(store).create("0" * 32, Write(b"12345678", bytes(8_000_000), None, None))
+        await store.aclose()
+    assert hung_up

@@ -60,6 +60,10 @@ class Wire(asyncio.Protocol):
         if len(replies) == self._expected:
             self._end(None)
 
+    def eof_received(self) -> None:
+        # asyncio would first send what is still buffered, and a transport that has closed that way raises on `abort`.
+        self._transport.abort()
+
     def connection_lost(self, error: Exception | None) -> None:
         self._end(exceptions.ConnectionError(str(error or "Connection closed by server.")))
 
