@@ -31,10 +31,13 @@ async def arrive(keeper: Keeper, claim: Claim, can_check: bool) -> Run | Replaye
     began, or_run, is_reading = perf_counter(), claim.or_run, False
     news: News = None
     try:
+        if claim.seen is not None:
+            if isinstance(claim.seen, StoreError):
+                raise NotSentError(str(claim.seen))
+            if transitions.replays(claim.seen.record, record):
+                return Replayed(claim.seen.record)
         if record.ticket:  # A redelivery never makes a new operation.
             return await _meet(keeper, name, record, can_check, await read(store, name))
-        if claim.seen is not None and transitions.replays(claim.seen.record, record):
-            return Replayed(claim.seen.record)
         if name in reads.under_way:
             or_run = False  # This is a duplicate, and the request that it waits for may run.
             if answer := await _from_shared_read(keeper, claim, can_check):

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
+from idempotency._core.errors import StoreError
 from idempotency._core.policy import Policy
 from idempotency._core.record import Record
 from idempotency._core.transitions import Decision
@@ -14,7 +15,7 @@ class Claim(Struct, eq=False):
     """A wish to run the operation `name`. `record` is the running record that its first attempt would make.
 
     `or_run` asks to run unprotected if the store fails. `departure` returns once nobody waits for the answer any more.
-    `seen` is what `Engine.look` found, if it was asked.
+    `seen` is what `Engine.look` gave, if it was asked.
     The engine sets `store_seconds` to the time that the claim's first try took.
     """
 
@@ -22,7 +23,7 @@ class Claim(Struct, eq=False):
     record: Record
     policy: Policy
     or_run: bool = False
-    seen: Seen | None = None
+    seen: Seen | StoreError | None = None
     departure: Callable[[], Awaitable[object]] | None = None
     store_seconds: float | None = None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from idempotency._core.errors import StoreError
 from idempotency._core.policy import milliseconds
 from idempotency._engine.arrival import arrive, look
 from idempotency._engine.claim import Claim, Denied, Replayed
@@ -44,9 +45,12 @@ class Engine:
         if keeper := self._keepers.pop(asyncio.get_running_loop(), None):
             await keeper.close(self.store.timeout if grace is None else grace)
 
-    async def look(self, name: str) -> Seen | None:
-        """Read an operation's record before its claim is made. Raises StoreError."""
-        return await look(self.keeper(), name)
+    async def look(self, name: str) -> Seen | StoreError | None:
+        """Read an operation's record before its claim is made. An error is returned, for that claim to raise."""
+        try:
+            return await look(self.keeper(), name)
+        except StoreError as error:
+            return error
 
     def begin(self, claim: Claim) -> Coroutine[Any, Any, Run | Replayed | Denied]:
         """Start an attempt, or say why not. Raises StoreError or UnreadableError, and then nothing may run.

@@ -16,6 +16,7 @@ from idempotency._core.record import MAX_PATH, Record, Terms
 from idempotency._core.sameness import NOBODY
 from idempotency._engine.claim import Claim
 from idempotency._engine.ownership import new_owner
+from idempotency._engine.records import Seen
 from idempotency._engine.reporter import logger
 from idempotency._engine.stand_in import StandIn
 from idempotency._http.request import fingerprint, kept
@@ -81,7 +82,7 @@ async def identify(
         if not (folded or settings.run_unprotected):
             seen = await settings.engine.look(name)
 
-    if seen is not None and seen.record.as_sent == as_sent:
+    if isinstance(seen, Seen) and seen.record.as_sent == as_sent:
         digest, meaning = seen.record.fingerprint, seen.record.meaning
     else:
         if policy.fingerprint is not None:

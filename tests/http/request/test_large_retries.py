@@ -2,12 +2,14 @@
 
 import gzip
 import json
+from unittest.mock import AsyncMock
 
 import pytest
 from fastapi import Request
 
-from idempotency import open_store
+from idempotency import StoreError, open_store
 from idempotency._http.request import fingerprint
+from idempotency.stores._store import backend_in
 from tests.http.tools import code, replayed
 from tests.support.asgi import client_for
 
@@ -104,3 +106,13 @@ async def test_store_that_is_down_gives_the_usual_answer(shop, proxy, on_store_e
     assert response.status_code == status
     assert len(runs) == count
     await store.aclose()
+
+
+async def test_refusal_after_a_failed_look_names_its_operation(shop):
+    store, events = open_store("memory://"), []
+    send, runs = shop(store, on_event=events.append)
+    backend_in(store).get = look = AsyncMock(side_effect=StoreError("the store is down"))
+    response = await send()
+    assert code(response) == "store_unavailable"
+    assert [event.operation for event in events] == [response.json()["operation"]] * 2
+    assert (look.call_count, runs) == (1, [])
