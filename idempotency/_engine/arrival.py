@@ -76,7 +76,7 @@ async def arrive(keeper: Keeper, claim: Claim, can_check: bool) -> Run | Replaye
         if is_reading:
             reads.share(name, news)
         if claim.store_seconds is None:
-            claim.store_seconds = perf_counter() - began
+            claim.store_seconds = claim.look_seconds + perf_counter() - began
 
 
 async def _from_shared_read(keeper: Keeper, claim: Claim, can_check: bool) -> Run | Replayed | Denied | None:

@@ -15,8 +15,8 @@ class Claim(Struct, eq=False):
     """A wish to run the operation `name`. `record` is the running record that its first attempt would make.
 
     `or_run` asks to run unprotected if the store fails. `departure` returns once nobody waits for the answer any more.
-    `seen` is what `Engine.look` gave, if it was asked.
-    The engine sets `store_seconds` to the time that the claim's first try took.
+    `seen` is what `Engine.look` gave, if it was asked, and `look_seconds` is how long that took.
+    The engine sets `store_seconds` to the time that the look and the claim's first try took.
     """
 
     name: str
@@ -24,6 +24,7 @@ class Claim(Struct, eq=False):
     policy: Policy
     or_run: bool = False
     seen: Seen | StoreError | None = None
+    look_seconds: float = 0.0
     departure: Callable[[], Awaitable[object]] | None = None
     store_seconds: float | None = None
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 from uuid import UUID
 
@@ -76,11 +77,13 @@ async def identify(
     endpoint = "" if policy.key is None else f"{method} {path}"
     name = ticket[0] if ticket else operation_id(settings.engine.store.prefix, caller, endpoint, key or "")
     query, content_type = scope.get("query_string", b""), found.get(b"content-type", b"")
-    as_sent, seen = b"", None
+    as_sent, seen, look_seconds = b"", None, 0.0
     if len(body.data) >= _LOOK_FIRST and policy.fingerprint is None and fingerprint.is_parsed(content_type):
         as_sent = fingerprint.as_sent(method, path, query, content_type, found.get(b"content-encoding", b""), body.data)
         if not (folded or settings.run_unprotected):
+            began = perf_counter()
             seen = await settings.engine.look(name)
+            look_seconds = perf_counter() - began
 
     if isinstance(seen, Seen) and seen.record.as_sent == as_sent:
         digest, meaning = seen.record.fingerprint, seen.record.meaning
@@ -122,7 +125,7 @@ async def identify(
         request=kept.keep(scope, body.data, settings.key_header) if keeps else None,
         ticket=ticket[1] if ticket else b"",
     )
-    return Claim(name, record, policy, settings.run_unprotected, seen), stand_in
+    return Claim(name, record, policy, settings.run_unprotected, seen, look_seconds), stand_in
 
 
 async def _chosen_forms(hook: Callable[[Request], Any], scope: Scope, body: Body) -> fingerprint.Forms:

@@ -1,7 +1,9 @@
 """A large JSON or form body is looked up before it is parsed. That may save work, and must change no answer."""
 
+import asyncio
 import gzip
 import json
+import time
 from unittest.mock import AsyncMock
 
 import pytest
@@ -116,3 +118,19 @@ async def test_refusal_after_a_failed_look_names_its_operation(shop):
     assert code(response) == "store_unavailable"
     assert [event.operation for event in events] == [response.json()["operation"]] * 2
     assert (look.call_count, runs) == (1, [])
+
+
+async def test_time_of_the_look_counts_as_time_on_the_store(shop, store, monkeypatch):
+    events, get, waited = [], store._backend.get, []
+    send, _ = shop(store, on_event=events.append)
+    await send()
+
+    async def slow_get(name):
+        began = time.perf_counter()
+        await asyncio.sleep(0.02)
+        waited.append(time.perf_counter() - began)
+        return await get(name)
+
+    monkeypatch.setattr(store._backend, "get", slow_get)
+    assert replayed(await send())
+    assert events[-1].store_seconds >= waited[0]
