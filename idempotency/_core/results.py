@@ -119,9 +119,20 @@ def _needs_field_names(model: Any) -> bool:
 
     Pydantic can read such a field by its name from version 2.11.
     """
-    fields = getattr(model, "model_fields", {}).values()
-    lopsided = any(field.serialization_alias != field.validation_alias for field in fields)
-    return lopsided and "by_name" in inspect.signature(model.model_validate).parameters
+    return _has_lopsided_field(model, set()) and "by_name" in inspect.signature(model.model_validate).parameters
+
+
+def _has_lopsided_field(kind: Any, visited: set[int]) -> bool:
+    """A model dumps and reads the models within it, so their fields count too."""
+    if id(kind) in visited:
+        return False
+    visited.add(id(kind))
+    fields = getattr(kind, "model_fields", {}).values()
+    reads_aliases = not fields or getattr(kind, "model_config", {}).get("validate_by_alias", True)
+    if any(field.serialization_alias != (field.validation_alias if reads_aliases else None) for field in fields):
+        return True
+    parts = *typing.get_args(kind), *(field.annotation for field in fields)
+    return any(_has_lopsided_field(part, visited) for part in parts)
 
 
 _encoder = msgspec.json.Encoder(enc_hook=_dumped)

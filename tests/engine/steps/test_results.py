@@ -46,6 +46,20 @@ class Renamed(BaseModel):
     tax: int = Field(validation_alias="taxInCents")
 
 
+class Fee(BaseModel):
+    cents: int = Field(0, serialization_alias="feeInCents")
+
+
+class Invoice(BaseModel):
+    fees: list[Fee] | None = None
+    replaces: "Invoice | None" = None
+
+
+class ReadByName(BaseModel):
+    model_config = ConfigDict(validate_by_alias=False, validate_by_name=True)
+    fee: int = Field(0, alias="feeInCents")
+
+
 @dataclass
 class Receipt:
     charges: list[Charge]
@@ -80,6 +94,8 @@ def results_of(serve):
         (Order, ORDER),
         (Charge, CHARGE),
         (Renamed, Renamed(fee=30, taxInCents=5)),
+        (Invoice, Invoice(replaces=Invoice(fees=[Fee(cents=30)]))),
+        (ReadByName, ReadByName(fee=30)),
         (Receipt, Receipt([CHARGE])),
         (Decimal, Decimal("1.10")),
         (UUID, ID),
