@@ -140,9 +140,9 @@ class Visit:
             return
         if self.stage is Stage.STARTING and isinstance(error, StoreError | ConflictError):
             progress.refused.add(call.name)
-        elif isinstance(error, call.harmless):
+        elif self._is_harmless(error):
             progress.harmless.add(call.name)
-        if self.stage is Stage.STARTING or isinstance(error, call.harmless):
+        if self.stage is Stage.STARTING or self._is_harmless(error):
             self._put(self.earlier)
             self.outcome = "failed"
         elif isinstance(error, call.declines):
@@ -152,6 +152,9 @@ class Visit:
             # The store already shows a start without a result, so this can wait for the next write.
             return self._put(steps.doubted(self._step(), blame(error)[0], self._run.record.now()))
         self._run.save_later()
+
+    def _is_harmless(self, error: BaseException) -> bool:
+        return isinstance(error, self._call.harmless)
 
     def _refuse_mistakes(self) -> None:
         run, name = self._run, self._call.name

@@ -56,6 +56,14 @@ async def test_failed_commit_is_in_doubt_until_the_retry_looks(serve, shop, case
     assert shop.count() == 1
 
 
+@on("sqlite")
+async def test_failed_commit_is_in_doubt_even_if_its_exception_is_harmless_in_the_function(serve, shop, cases):
+    post = serve(shop.handler(before=failing_at("after"), harmless=ConnectionError))
+    assert (await post()).status_code == 500
+    assert shop.count() == 1
+    assert (await cases.get("k", caller="ann")).state == "unfinished"
+
+
 @on("postgres", "sqlite")
 async def test_receipt_of_another_request_is_refused_and_keeps_its_key(serve, shop, lose_records):
     post = serve(shop.handler())
