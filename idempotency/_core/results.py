@@ -99,6 +99,11 @@ def _classes_in(node: object, visited: set[int]) -> Iterator[Any]:
 
 
 def _dumped(value: Any) -> Any:
+    # msgspec takes no subclass of these, such as Django's SafeString or NumPy's float64.
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
     if not hasattr(value, "model_dump"):
         raise UnusableResultError(f"it holds a {type(value).__name__}")
     model: Any = type(value)

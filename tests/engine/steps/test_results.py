@@ -151,6 +151,19 @@ async def test_annotation_is_found_on_every_kind_of_callable(results_of, functio
     assert await results_of(function, ORDER.total) == [ORDER, ORDER]
 
 
+@pytest.mark.parametrize("value", ["é", 7, 0.5])
+async def test_subclass_of_a_plain_type_is_stored_as_that_type(results_of, value):
+    kind = type(value)
+
+    class Special(kind):
+        def __str__(self):
+            return self  # As Django's SafeString does.
+
+    results = await results_of(lambda: Special(value), returns=kind)
+    assert results == [value, value]
+    assert [type(result) for result in results] == [kind, kind]
+
+
 async def test_returns_takes_the_place_of_the_annotation(results_of):
     def function() -> str:
         return "1.10"
