@@ -1,6 +1,7 @@
 """The course of a step, written once for `op.step` and `op.sync.step`. It runs where the handler runs."""
 
 import contextlib
+import inspect
 import sys
 from typing import Any
 
@@ -47,7 +48,14 @@ async def _result(run: Run, operation: object, place: Place, call: StepCall, vis
         await place.on_loop(visit.found_undone() if isinstance(verdict, NotDone) else visit.still_unknown())
         await place.on_loop(visit.start())
     visit.stage = Stage.CALLED
-    return await _stored(place, call, visit, await place.call(call.function, *call.args))
+    value = await place.call(call.function, *call.args)
+    if inspect.iscoroutine(value):  # As an unusable result it would prove an effect, and nobody could release the step.
+        value.close()
+        raise TypeError(
+            f"Step {call.name!r} got a coroutine that was never awaited, so that work was not done. Await it in the "
+            "function, or give the step the async function itself. `asyncio.to_thread` is for plain functions."
+        )
+    return await _stored(place, call, visit, value)
 
 
 async def _result_in_transaction(run: Run, place: Place, call: StepCall, visit: ReceiptVisit) -> Any:

@@ -162,6 +162,21 @@ async def test_unusable_result_holds_the_step_until_a_person_gives_one(serve, er
     assert charge.calls == 1
 
 
+async def test_coroutine_that_nobody_awaited_does_not_count_as_an_effect(serve, error_of, cases):
+    mail = Target()
+
+    async def send():
+        return mail()
+
+    async def corrected():
+        return await operation().step("mail", send)
+
+    assert "never awaited" in await error_of(lambda op: op.step("mail", asyncio.to_thread, send))
+    assert mail.calls == 0
+    await cases.release("k", caller="ann", step="mail", reason="no mail went out")
+    assert (await serve(corrected)()).json() == 1
+
+
 async def test_results_may_fill_their_limit(serve):
     async def handler():
         for name in "ab":
