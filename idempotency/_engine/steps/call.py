@@ -51,8 +51,10 @@ def checked_call(
             f"Step {name!r} was given a {type(function).__name__} in place of a function. Pass the function and its "
             "arguments, as in op.step('charge', charge, amount), not op.step('charge', charge(amount))."
         )
-    if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
-        raise ValueError(f"A step's name must be 1 to {_LONGEST_NAME} printable characters, such as 'charge'.")
+    if not isinstance(name, str) or not name.strip() or len(name) > _LONGEST_NAME or not name.isprintable():
+        raise ValueError(
+            f"A step's name must be 1 to {_LONGEST_NAME} printable characters, such as 'charge', and not only spaces."
+        )
     _check_arguments(name, function, args)
     return StepCall(
         name=name,

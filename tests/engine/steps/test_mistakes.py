@@ -61,6 +61,7 @@ def misspelt() -> "Ordr":  # noqa: F821
         (lambda op: op.step("charge", charge(5)), "not op.step('charge', charge(amount))"),
         (lambda op: op.step(charge, 5), "Pass the function and its arguments"),
         (lambda op: op.step("", charge, 5), "1 to 200 printable characters"),
+        (lambda op: op.step(" ", charge, 5), "not only spaces"),
         (lambda op: op.step("a\nb", charge, 5), "1 to 200 printable characters"),
         (lambda op: op.step("x" * 201, charge, 5), "1 to 200 printable characters"),
         (lambda op: op.step("charge", charge), "missing a required argument: 'amount'"),
