@@ -35,15 +35,20 @@ class ReceiptVisit(Visit):
         self._halt(Ending("rejected", code.replace("_", " ")), "its receipt belongs to another request", code)
 
     def leave(self, error: BaseException | None) -> None:
-        if self.stage is Stage.STARTING and isinstance(error, self._call.declines) and not self._is_harmless(error):
+        call = self._call
+        if self.stage is Stage.STARTING and isinstance(error, call.declines) and not isinstance(error, call.harmless):
             self.stage = Stage.CALLED
         elif error is not None and self.outcome == "reused" and self._step().state != "done":
             self.outcome = "unknown"
         super().leave(error)
 
     def _is_harmless(self, error: BaseException) -> bool:
-        """`harmless` speaks of the function. A commit whose answer is lost can raise the same class."""
-        return self.stage is Stage.STARTING and super()._is_harmless(error)
+        """Never once the commit is sent, since one whose answer is lost can raise any class.
+
+        Before that the rollback makes every exception harmless, but a lone step may still refuse its request with one.
+        """
+        is_alone = all(step.name == self._call.name for step in self._run.running.steps)
+        return self.stage is Stage.STARTING and (not is_alone or super()._is_harmless(error))
 
     def _put_in_doubt(self, cause: str) -> None:
         now = self._run.record.now()

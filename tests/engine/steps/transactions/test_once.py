@@ -6,7 +6,7 @@ import time
 from unittest.mock import Mock
 
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from sqlalchemy import event, insert, inspect, select
 
 from idempotency import IdempotencyMiddleware, Policy
@@ -43,6 +43,19 @@ async def test_function_that_raises_is_rolled_back_and_harmless(serve, shop, cas
 
     assert (await post()).status_code == 200
     assert shop.count() == 1
+
+
+@on("sqlite")
+@pytest.mark.parametrize(
+    ("names", "declines", "outcome"), [("ab", (), "unknown"), ("ab", LookupError, "declined"), ("a", (), "declined")]
+)
+async def test_rolled_back_error_that_escapes_does_not_close_half_done_work(serve, shop, names, declines, outcome):
+    function = Mock(side_effect=[*names[:-1], LookupError(), "again"])
+    post = serve(shop.handler(function, names=names, declines=declines))
+    post.app.add_exception_handler(LookupError, lambda request, error: Response(status_code=400))
+
+    assert (await post()).headers["idempotency-outcome"] == outcome
+    assert (await post()).status_code == (200 if outcome == "unknown" else 400)
 
 
 @pytest.mark.parametrize(("moment", "orders"), [("before", 0), ("after", 1)])
