@@ -13,7 +13,7 @@ from idempotency._core.identity import derived_key
 from idempotency._core.verdicts import Verdict
 from idempotency._engine.places import InThread, Place
 from idempotency._engine.run import Run
-from idempotency._engine.steps.call import Errors, checked_call
+from idempotency._engine.steps.call import Errors, StepCall, checked_call
 from idempotency._engine.steps.flow import take_step
 
 T = TypeVar("T")
@@ -164,7 +164,8 @@ class Operation:
             rerun_within: For how long after its first start a `"rerun"` step may be called again, in seconds or as a
                 `timedelta`. After that the target may have forgotten the key, and the step is held.
         """
-        call = checked_call(
+        call = _checked(
+            self._run,
             name,
             function,
             args,
@@ -242,7 +243,8 @@ class SyncOperation:
         place = InThread(self._run.keeper.loop)
         if inspect.iscoroutinefunction(function):
             raise TypeError(f"Step {name!r} has an async function. Use `await op.step(...)` in an `async def` handler.")
-        call = checked_call(
+        call = _checked(
+            self._run,
             name,
             function,
             args,
@@ -263,6 +265,14 @@ class HasOperation(Protocol):
 
 # The request or the call that the running code serves. A way in sets it before it knows whether there is an operation.
 serving: ContextVar[HasOperation | None] = ContextVar("idempotency.serving", default=None)
+
+
+def _checked(run: Run, name: object, function: object, args: tuple[Any, ...], **options: Any) -> StepCall:
+    try:
+        return checked_call(name, function, args, **options)
+    except Exception as error:
+        run.progress.mistakes.append(error)
+        raise
 
 
 async def _note(run: Run, facts: dict[str, Any]) -> None:

@@ -22,6 +22,8 @@ class Progress:
         # The steps whose last call was not made, because we refused it, and those whose last call was `harmless`.
         self.refused: set[str] = set()
         self.harmless: set[str] = set()
+        # The exceptions of calls that were refused before they became a step, such as one with a bad name.
+        self.mistakes: list[BaseException] = []
         # The step that the attempt could not get past, how the attempt must end, and what its client is told.
         self.halted_at: str | None = None
         self.halt: Ending | None = None
@@ -42,7 +44,7 @@ class Progress:
         No record lists such a step. An exception handler's 400 would otherwise close an order that has no charge.
         """
         escaped = {name for name in self.harmless if left_the_app(self.raised[name])}
-        return not (self.refused | escaped) <= self.accounted
+        return not (self.refused | escaped) <= self.accounted or any(map(left_the_app, self.mistakes))
 
     def enclosing_step(self) -> str | None:
         """The step of this attempt that the calling code is a part of."""

@@ -117,6 +117,8 @@ class Visit:
         run, call = self._run, self._call
         if self.stage is Stage.OUTSIDE:
             self.stage = Stage.LEFT
+            if error is not None:
+                run.progress.mistakes.append(error)
             return
         run.progress.refused.discard(call.name)
         run.progress.harmless.discard(call.name)
@@ -138,7 +140,7 @@ class Visit:
                 self.outcome = "failed"
                 progress.refused.add(call.name)
             return
-        if self.stage is Stage.STARTING and isinstance(error, StoreError | ConflictError):
+        if self.stage is Stage.STARTING and isinstance(error, StoreError | ConflictError | asyncio.CancelledError):
             progress.refused.add(call.name)
         elif self._is_harmless(error):
             progress.harmless.add(call.name)

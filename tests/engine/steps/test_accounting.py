@@ -290,3 +290,31 @@ async def test_release_does_not_clear_a_step_that_started_after_the_case_was_rea
         await cases.release(case, reason="there is no order")
     assert (await post()).json()["step"] == "charge"
     assert charge.calls == 1
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize(("name", "error"), [("ship:\n", ValueError), ("charge", RuntimeError)])
+async def test_refused_call_that_becomes_a_400_does_not_close_half_done_work(serve, cases, in_thread, name, error):
+    charge = Target()
+
+    async def handler():
+        await operation().step("charge", charge)
+        await operation().step(name, charge)
+
+    def sync_handler():
+        operation().sync.step("charge", charge)
+        operation().sync.step(name, charge)
+
+    post = rendering(serve(sync_handler if in_thread else handler), error, 400)
+    assert outcome(await post()) == "unknown"
+    assert (await case_of(cases)).state == "unfinished"
+    assert charge.calls == 1
+
+
+async def test_handler_that_catches_a_refused_call_can_still_succeed(serve):
+    async def handler():
+        await operation().step("charge", Target())
+        with pytest.raises(ValueError):
+            await operation().step("ship:\n", Target())
+
+    assert outcome(await serve(handler)()) == "done"

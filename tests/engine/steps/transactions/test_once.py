@@ -228,3 +228,26 @@ async def test_recovery_finishes_only_a_step_that_committed(shop, store, cases, 
         await eventually(is_settled)
     assert shop.count() == orders
     assert shop.count(receipts) == orders
+
+
+@on("sqlite")
+@pytest.mark.parametrize("is_async", [True])
+async def test_step_that_was_cut_off_by_a_timeout_does_not_close_half_done_work(serve, shop):
+    limits = []
+
+    def time_out(session):
+        limits[0].reschedule(0)
+        return Gate()()
+
+    steps = shop.handler(lambda session: next(work)(session), names="ab")
+    work = iter([place, time_out])
+
+    async def handler():
+        async with asyncio.timeout(None) as limit:
+            limits.append(limit)
+            return await steps()
+
+    post = serve(handler)
+    post.app.add_exception_handler(TimeoutError, lambda request, error: Response(status_code=400))
+    assert (await post()).headers["idempotency-outcome"] == "unknown"
+    assert shop.count() == 1
