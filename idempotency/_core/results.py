@@ -4,6 +4,8 @@ import functools
 import inspect
 import typing
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from datetime import date, time
+from decimal import Decimal
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -99,11 +101,13 @@ def _classes_in(node: object, visited: set[int]) -> Iterator[Any]:
 
 
 def _dumped(value: Any) -> Any:
-    # msgspec takes no subclass of these, such as Django's SafeString or NumPy's float64.
+    # msgspec takes no subclass of these, such as Django's SafeString, NumPy's float64 or Pendulum's DateTime.
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, date | time | Decimal):
+        return str(value) if isinstance(value, Decimal) else value.isoformat()
     if not hasattr(value, "model_dump"):
         raise UnusableResultError(f"it holds a {type(value).__name__}")
     model: Any = type(value)

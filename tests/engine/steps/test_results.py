@@ -164,6 +164,12 @@ async def test_subclass_of_a_plain_type_is_stored_as_that_type(results_of, value
     assert [type(result) for result in results] == [kind, kind]
 
 
+@pytest.mark.parametrize(("kind", "parts"), [(datetime, (2026, 1, 2, 3, 4)), (Decimal, ("1.10",))])
+async def test_subclass_of_a_time_or_a_decimal_is_stored_as_that_type(results_of, kind, parts):
+    special = type("Special", (kind,), {})
+    assert await results_of(lambda: special(*parts), returns=kind) == [kind(*parts)] * 2
+
+
 async def test_returns_takes_the_place_of_the_annotation(results_of):
     def function() -> str:
         return "1.10"
