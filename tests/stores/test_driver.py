@@ -4,6 +4,7 @@ import inspect
 import re
 
 import pytest
+from redis import exceptions
 from redis.asyncio import Redis, RedisCluster, Sentinel
 
 from idempotency.stores._redis import driver
@@ -64,8 +65,23 @@ def test_cluster_client_still_shows_its_settings():
     assert driver.slot_of("a{foo}b") == 12182
 
 
-def test_error_reply_still_becomes_its_own_exception():
-    assert type(driver.parse_error("READONLY You can't write against a read only replica.")).__name__ == "ReadOnlyError"
+@pytest.mark.parametrize(
+    ("reply", "kind"),
+    [
+        ("READONLY You can't write against a read only replica.", exceptions.ReadOnlyError),
+        ("NOSCRIPT No matching script.", exceptions.NoScriptError),
+        ("NOPERM this user has no permissions", exceptions.NoPermissionError),
+        ("OOM command not allowed", exceptions.OutOfMemoryError),
+        ("LOADING Redis is loading the dataset in memory", exceptions.BusyLoadingError),
+        ("MOVED 3999 127.0.0.1:7000", exceptions.MovedError),
+        ("ASK 3999 127.0.0.1:7000", exceptions.AskError),
+        ("TRYAGAIN Multiple keys request during rehashing of slot", exceptions.TryAgainError),
+        ("CLUSTERDOWN The cluster is down", exceptions.ClusterDownError),
+        ("MASTERDOWN Link with MASTER is down", exceptions.MasterDownError),
+    ],
+)
+def test_error_reply_still_becomes_its_own_exception(reply, kind):
+    assert type(driver.parse_error(reply)) is kind
 
 
 def test_url_still_gives_its_options():

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from redis import exceptions
 from redis._parsers import BaseParser
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.cluster import ClusterNode
@@ -24,8 +25,20 @@ from idempotency.stores._process import in_own_thread
 Address = tuple[str, int]
 MakeConnection = Callable[[], AbstractConnection]
 
+
+class _Errors(BaseParser):
+    # In redis-py 5.2, only the parser of a Cluster's connections knows these.
+    EXCEPTION_CLASSES = BaseParser.EXCEPTION_CLASSES | {
+        "ASK": exceptions.AskError,
+        "CLUSTERDOWN": exceptions.ClusterDownError,
+        "MASTERDOWN": exceptions.MasterDownError,
+        "MOVED": exceptions.MovedError,
+        "TRYAGAIN": exceptions.TryAgainError,
+    }
+
+
 # Makes redis-py's exception of an error reply's text.
-parse_error: Callable[[str], Exception] = BaseParser.parse_error
+parse_error: Callable[[str], Exception] = _Errors.parse_error
 
 
 def options_in(url: str) -> dict[str, Any]:
