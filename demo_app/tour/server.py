@@ -19,6 +19,9 @@ from demo_app.tour import stopping
 HOST = "127.0.0.1"
 LOG = settings.DIRECTORY / "server.log"
 WORKERS = 2
+# With more than one worker, uvicorn replaces one that is killed. It must not take a slow start for a death.
+# This is not a flag, because releases that lack the option would refuse one.
+PATIENCE = {"UVICORN_TIMEOUT_WORKER_HEALTHCHECK": "60"}
 
 
 def free_port(wanted: int) -> int:
@@ -32,13 +35,11 @@ def free_port(wanted: int) -> int:
 
 @contextmanager
 def serving(port: int) -> Iterator[subprocess.Popen[bytes]]:
-    # With more than one worker, uvicorn replaces one that is killed. It must not take a slow start for a death.
-    options = f"--host {HOST} --port {port} --workers {WORKERS} --timeout-worker-healthcheck 60"
-    options += " --timeout-graceful-shutdown 5"
+    options = f"--host {HOST} --port {port} --workers {WORKERS} --timeout-graceful-shutdown 5"
     with tempfile.TemporaryDirectory(prefix="metrics-", dir=settings.DIRECTORY) as metrics, LOG.open("ab") as log:
         server = subprocess.Popen(
             [sys.executable, "-m", "uvicorn", "demo_app.main:app", *options.split()],
-            env={**os.environ, "PROMETHEUS_MULTIPROC_DIR": metrics},
+            env={**os.environ, **PATIENCE, "PROMETHEUS_MULTIPROC_DIR": metrics},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
