@@ -2,6 +2,8 @@ import asyncio
 import contextlib
 import json
 
+import pytest
+
 from idempotency import Cases
 
 
@@ -114,3 +116,8 @@ class RedisProxy:
                         loss = self.losses.pop(0)
                     await self.flowing.wait()
                     to_redis.write(data)
+
+
+def raises_from_stream(kind):
+    """Old releases of Starlette wrap a stream's exception in a group."""
+    return pytest.RaisesGroup(kind, allow_unwrapped=True, flatten_subgroups=True)

@@ -6,8 +6,9 @@ from fastapi.responses import JSONResponse, RedirectResponse, StreamingResponse
 from starlette.middleware.httpsredirect import HTTPSRedirectMiddleware
 
 from idempotency import Cases, IdempotencyMiddleware, Policy
-from tests.http.tools import Call, code, open_cases, outcome, passthrough, replayed
+from tests.http.tools import Call, code, open_cases, outcome, passthrough, raises_from_stream, replayed
 from tests.support.asgi import client_for, eventually
+from tests.support.versions import release_of
 
 BUSY = (503, {"Retry-After": "1"})
 
@@ -160,7 +161,7 @@ async def test_stream_that_fails_midway_is_never_replayed_as_complete(build, sto
         return StreamingResponse(chunks(), headers=headers)
 
     first = Call(app)
-    with pytest.raises(RuntimeError):
+    with raises_from_stream(RuntimeError):
         await first.task
     if not headers:  # With a Content-Length, the client can count for itself.
         assert first.messages[-1]["more_body"]
@@ -188,9 +189,12 @@ async def test_commit_that_fails_after_the_response_is_not_replayed(build, store
     await Cases(store).confirm("k", evidence="the row is there")
     [confirmed] = await post(app, 1)
 
-    assert (first.status_code, code(retry), app.runs) == (201, "outcome_unknown", [1])
-    assert (confirmed.status_code, confirmed.json()) == (201, "receipt")
-    assert "Idempotency-Set-Outcome: done" in caplog.text
+    assert (code(retry), app.runs) == ("outcome_unknown", [1])
+    if release_of("fastapi") < (0, 118):  # There the commit comes before the response.
+        assert (first.status_code, code(confirmed)) == (500, "response_unavailable")
+    else:
+        assert (first.status_code, confirmed.status_code, confirmed.json()) == (201, 201, "receipt")
+        assert "Idempotency-Set-Outcome: done" in caplog.text
 
 
 async def test_explicit_done_survives_a_failing_background_task(build, store):

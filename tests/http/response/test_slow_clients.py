@@ -4,7 +4,7 @@ import pytest
 from fastapi.responses import StreamingResponse
 
 from idempotency import Policy
-from tests.http.tools import Call, open_cases, passthrough, replayed
+from tests.http.tools import Call, open_cases, passthrough, raises_from_stream, replayed
 from tests.support.asgi import client_for, eventually
 
 
@@ -90,7 +90,7 @@ async def test_stream_that_fails_is_a_case_before_its_client_reads_on(build, red
     first = Stalled(streams(build(redis_store), [b"a", b"b", b"c", KeyError()]))
     await eventually(lambda: open_cases(redis_store))
     first.reading.set()
-    with pytest.raises(KeyError):
+    with raises_from_stream(KeyError):
         await first.task
     assert first.body == b"abc"
 

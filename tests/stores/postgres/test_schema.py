@@ -99,7 +99,7 @@ async def test_table_that_was_dropped_is_created_again(backend_for, shared_postg
 def test_commands_never_create_the_table(shared_postgres, postgres_url):
     result = command("status", "--store", postgres_url)
     assert result.exit_code == 5
-    assert "search_path" in result.stderr
+    assert "search_path" in result.output
     assert shared_postgres.sql(TABLES) == []
 
 

@@ -4,6 +4,10 @@ import pytest
 
 from idempotency import open_store
 from tests.engine.steps.transactions.shop import Shop
+from tests.support.versions import release_of
+
+# SQLModel can't be imported beside the first releases of SQLAlchemy 2.
+collect_ignore = ["test_sqlmodel.py"] if release_of("sqlalchemy") < (2, 0, 14) else []
 
 
 @pytest.fixture(params=["postgres", "pgbouncer", "mariadb", "sqlite"])

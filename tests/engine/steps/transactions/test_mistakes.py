@@ -132,6 +132,7 @@ async def test_rollback_that_the_function_hides_is_noticed(refused):
 
 
 @on("postgres", "mariadb", "sqlite")
+@pytest.mark.filterwarnings("ignore:Some non-transactional changed tables")  # MariaDB means the temporary table.
 async def test_function_may_use_savepoints_and_temporary_tables(serve, shop):
     def function(session):
         session.execute(text("CREATE TEMPORARY TABLE scratch (id INT)"))

@@ -7,10 +7,8 @@ import pytest
 from alembic import command
 from alembic.config import Config
 from sqlalchemy import MetaData, select
-from sqlmodel import Field, Session, SQLModel
-from sqlmodel.ext.asyncio.session import AsyncSession
 
-from idempotency import Cases, operation
+from idempotency import Cases
 from idempotency.sqlalchemy import receipts_table
 from tests.engine.steps.transactions.shop import ASYNC_DRIVERS, Order, on, once, receipts, with_driver
 from tests.support.asgi import client_for, eventually
@@ -94,35 +92,6 @@ async def test_pruning_keeps_what_an_open_operation_may_need(serve, shop, page, 
     assert shop.count(receipts) == 0
 
 
-class Sale(SQLModel, table=True):
-    __tablename__ = "orders"
-    id: int | None = Field(default=None, primary_key=True)
-    amount: int
-
-
-@on("postgres", "mariadb", "sqlite")
-async def test_sqlmodel_function_returns_its_model(serve, shop, lose_records):
-    receipts_table(SQLModel.metadata)
-
-    def sell(session) -> Sale:
-        session.add(sale := Sale(amount=7))
-        return sale
-
-    async def async_handler():
-        async with AsyncSession(shop.engine) as session:
-            return (await operation().step("sale", sell, session, transaction=session)).id
-
-    def sync_handler():
-        with Session(shop.engine) as session:
-            return operation().sync.step("sale", sell, session, transaction=session).id
-
-    post = serve(async_handler if shop.is_async else sync_handler)
-    assert (await post()).json() == 1
-    lose_records()
-    assert (await post()).json() == 1
-    assert shop.count() == 1
-
-
 ALEMBIC_ENV = """
 from alembic import context
 
@@ -156,4 +125,4 @@ def test_table_is_added_once_and_to_the_default_schema():
 
 def test_class_in_place_of_its_metadata_is_named():
     with pytest.raises(TypeError, match=r"Base\.metadata"):
-        receipts_table(SQLModel)
+        receipts_table(Order)

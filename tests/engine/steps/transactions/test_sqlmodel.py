@@ -1,0 +1,35 @@
+from sqlmodel import Field, Session, SQLModel
+from sqlmodel.ext.asyncio.session import AsyncSession
+
+from idempotency import operation
+from idempotency.sqlalchemy import receipts_table
+from tests.engine.steps.transactions.shop import on
+
+
+class Sale(SQLModel, table=True):
+    __tablename__ = "orders"
+    id: int | None = Field(default=None, primary_key=True)
+    amount: int
+
+
+@on("postgres", "mariadb", "sqlite")
+async def test_sqlmodel_function_returns_its_model(serve, shop, lose_records):
+    receipts_table(SQLModel.metadata)
+
+    def sell(session) -> Sale:
+        session.add(sale := Sale(amount=7))
+        return sale
+
+    async def async_handler():
+        async with AsyncSession(shop.engine) as session:
+            return (await operation().step("sale", sell, session, transaction=session)).id
+
+    def sync_handler():
+        with Session(shop.engine) as session:
+            return operation().sync.step("sale", sell, session, transaction=session).id
+
+    post = serve(async_handler if shop.is_async else sync_handler)
+    assert (await post()).json() == 1
+    lose_records()
+    assert (await post()).json() == 1
+    assert shop.count() == 1
