@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, FastAPI
 
 from idempotency import IdempotencyMiddleware, Policy
 from idempotency.fastapi import Idempotent
+from tests.support.asgi import client_for
 from tests.support.versions import release_of
 
 SEGMENTS = ["a", "b", "1", "a.b", "", "{}", "{}", "{:int}", "{:float}", "{:uuid}", "{:path}", "x{}", "{}.json"]
@@ -90,3 +91,21 @@ async def test_middleware_and_router_pick_the_same_route(seed):
         reached, labelled = started[-1]["status"] == 200, b"idempotency-outcome" in dict(started[-1]["headers"])
         assert reached == labelled or (labelled and CUTS_ROOT_WITHIN_A_SEGMENT), scope
     assert made.ran and all(handler == policy for handler, policy in made.ran)
+
+
+@pytest.mark.parametrize("path", ["/pay", "/admin/pay", "/administer"])
+async def test_host_in_an_included_router_takes_the_paths_that_fastapi_gives_it(path):
+    async def answer(protected):
+        dependencies = [Depends(Idempotent())] if protected else []
+        app, admin, included = FastAPI(), FastAPI(), APIRouter()
+        admin.add_api_route("/pay", lambda: "admin", methods=["POST"], dependencies=dependencies)
+        included.host("one.test", admin)
+        app.include_router(included, prefix="/admin")
+        app.add_api_route("/{rest:path}", lambda: "shop", methods=["POST"], dependencies=dependencies)
+        if protected:
+            app.add_middleware(IdempotencyMiddleware, store="memory://")
+        async with client_for(app) as client:
+            response = await client.post(f"http://one.test{path}", headers={"Idempotency-Key": "k"})
+        return response.status_code, response.json()
+
+    assert await answer(protected=True) == await answer(protected=False)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.routing import Host, Match, Mount, Router, WebSocketRoute
+from starlette.routing import BaseRoute, Host, Match, Mount, Router, WebSocketRoute
 from starlette.types import Scope
 
 from idempotency._core.policy import Policy
@@ -87,6 +87,7 @@ class AppRoute:
         if self.is_mount:
             *_, self.app = layers(mounted := getattr(route, "_base_app", None) or route.app)
             self.mounted = framework_of(mounted, self.template, self.body_limits)
+        self._gate = _included_alone(original, route) if isinstance(original, Host) else None
         self.inner = self.mounted if isinstance(self.mounted, AppRoutes) else None
         self.goes_by_path = self._plain and (self.inner is None or self.inner.goes_by_path)
 
@@ -100,6 +101,8 @@ class AppRoute:
         """The scope with which this route would be called, or None if it does not match."""
         if self._plain and not self.is_mount:
             return scope if (not self.methods or scope["method"] in self.methods) and self._regex.match(path) else None  # type: ignore[union-attr]
+        if self._gate is not None and self._gate.matches(dict(scope))[0] != Match.FULL:
+            return None
         match, child = self._route.matches(dict(scope))
         return {**scope, **child} if match == Match.FULL else None
 
@@ -183,6 +186,20 @@ class AppRoutes(Framework):
     def __iter__(self) -> Iterator[AppRoute]:
         for route in self.direct:
             yield from route.inner or (route,)
+
+
+def _included_alone(declared: Host, served: Any) -> BaseRoute | None:
+    """For a host that was included under a prefix, a router with nothing else in it.
+
+    FastAPI's releases differ in whether such a host also takes the paths outside its prefix. This router can be asked.
+    """
+    if served.app is declared.app:
+        return None
+    router = sys.modules["fastapi.routing"].APIRouter
+    outer: Any = router()
+    outer.include_router(router(routes=[declared]), prefix=served.app.routes[0].path)
+    included: BaseRoute = outer.routes[0]
+    return included
 
 
 def _serves_http(route: Any) -> bool:
