@@ -73,7 +73,8 @@ class RandomApp:
         }
 
 
-@pytest.mark.parametrize("seed", range(40))
+# In the last three, a path without the server's root path reaches a mounted app's `path` parameter.
+@pytest.mark.parametrize("seed", [*range(40), 65, 438, 576])
 async def test_middleware_and_router_pick_the_same_route(seed):
     made, started = RandomApp(seed), []
 

@@ -54,7 +54,10 @@ class _Checkpoint:
         routes, method, path, root = planned.routes, scope["method"], scope["path"], scope.get("root_path", "")
         if self._router is not routes.router:
             # A mount has added its own path to the root path, which is not a rewrite.
-            path, root = root + below(root, path), planned.root
+            rest = below(root, path)
+            # If the server left its root path out of the path, the mounted app sees the whole path, as planned.
+            is_whole = planned.root and rest == path == planned.path == below(planned.root, path)
+            path, root = path if is_whole else root + rest, planned.root
         if path == planned.path and method == planned.method and root == planned.root and routes.goes_by_path:
             return self.app(scope, receive, send)
         scope[_PLANNED] = _Planned(routes, planned.on_change, method, path, root)
