@@ -8,10 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from idempotency._cli.group import cli
-from tests.support.versions import release_of
-
-# Since 8.2, click's result has `stdout`, `stderr` and the two together as `output`. Before that, one had to choose.
-KEEPS_STREAMS_APART = release_of("click") >= (8, 2)
+from tests.support.versions import KEEPS_STREAMS_APART
 
 
 @pytest.fixture(params=["sqlite", "redis", "postgres_store"])

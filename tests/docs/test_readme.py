@@ -24,6 +24,7 @@ async def test_readme_checkout_is_finished_without_a_retry(redis_url):
         assert (await client.post("/checkout", json={})).status_code == 500
         await eventually(lambda: mail.calls)
     assert order.calls == 1
+    assert charge.calls == 2  # The first call timed out, and the step allows a rerun.
     assert mail.calls == 1
 
 

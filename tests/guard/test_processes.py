@@ -36,12 +36,13 @@ def slow(key, sleep=time.sleep):
 """
 
 
-def run(url, code, first="", tracebacks=0):
+def run(url, code, first="", gevent_may_complain=False):
     """What a program prints. It must end by itself, and with nothing but our own log lines on stderr."""
     command = [sys.executable, "-c", first + PRELUDE + textwrap.dedent(code)]
     result = subprocess.run(command, env={**os.environ, "STORE": url}, cwd=ROOT, capture_output=True, timeout=60)
     assert result.returncode == 0, result.stderr.decode()
-    assert result.stderr.count(b"Traceback") <= tracebacks, result.stderr.decode()
+    excused = gevent_may_complain and b"Cannot switch to a different thread" in result.stderr
+    assert result.stderr.count(b"Traceback") == (1 if excused else 0), result.stderr.decode()
     return result.stdout.decode().split()
 
 
@@ -174,5 +175,5 @@ def test_sqlite_and_large_results_work_while_the_interpreter_exits(tmp_path, fir
         peek("first")
         atexit.register(lambda: print(peek("last"), len(payout("m1")), len(payout("m1"))))
     """
-    complaints = 1 if first and sys.version_info >= (3, 13) else 0  # docs/guard.md states this limit.
-    assert run(f"sqlite:///{tmp_path}/db", code, first, complaints) == ["ran", "100000", "100000"]
+    may_complain = bool(first) and sys.version_info >= (3, 13)  # docs/guard.md states this limit.
+    assert run(f"sqlite:///{tmp_path}/db", code, first, may_complain) == ["ran", "100000", "100000"]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from idempotency import Cases
+from tests.support.versions import release_of
 
 
 def code(response):
@@ -119,5 +120,7 @@ class RedisProxy:
 
 
 def raises_from_stream(kind):
-    """Old releases of Starlette wrap a stream's exception in a group."""
+    """Some releases of Starlette before 1.0 wrap a stream's exception in a group."""
+    if release_of("starlette") >= (1, 0):
+        return pytest.raises(kind)
     return pytest.RaisesGroup(kind, allow_unwrapped=True, flatten_subgroups=True)

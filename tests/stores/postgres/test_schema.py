@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from idempotency._cli.group import cli
 from idempotency._core.errors import NotSentError
 from tests.stores.tools import name, write
+from tests.support.versions import KEEPS_STREAMS_APART
 
 TABLES = "SELECT schemaname FROM pg_tables WHERE tablename = 'idempotency_records'"
 
@@ -99,7 +100,7 @@ async def test_table_that_was_dropped_is_created_again(backend_for, shared_postg
 def test_commands_never_create_the_table(shared_postgres, postgres_url):
     result = command("status", "--store", postgres_url)
     assert result.exit_code == 5
-    assert "search_path" in result.output
+    assert "search_path" in (result.stderr if KEEPS_STREAMS_APART else result.output)
     assert shared_postgres.sql(TABLES) == []
 
 

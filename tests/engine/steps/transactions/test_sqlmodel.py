@@ -1,3 +1,4 @@
+import pytest
 from sqlmodel import Field, Session, SQLModel
 from sqlmodel.ext.asyncio.session import AsyncSession
 
@@ -33,3 +34,8 @@ async def test_sqlmodel_function_returns_its_model(serve, shop, lose_records):
     lose_records()
     assert (await post()).json() == 1
     assert shop.count() == 1
+
+
+def test_sqlmodel_in_place_of_its_metadata_is_named():
+    with pytest.raises(TypeError, match=r"Base\.metadata"):
+        receipts_table(SQLModel)
